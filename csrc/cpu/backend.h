@@ -1,0 +1,46 @@
+// The CPU kernels' entry points, for one instruction set chosen at run time.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "common/params.h"
+
+namespace attnhead::cpu {
+
+struct Kernels {
+  void (*product)(const ProductParams&, int threads);
+  void (*softmax)(const SoftmaxParams&, int threads);
+  void (*softmax_backward)(const SoftmaxBackwardParams&, int threads);
+  void (*attention)(const AttentionParams&, int threads);
+  void (*attention_backward)(const AttentionBackwardParams&, int threads);
+};
+
+// Defined in cpu/isa. The first two exist on x86-64 only.
+extern const Kernels kAvx512Kernels, kAvx2Kernels, kPortableKernels;
+
+// The instruction sets that this processor runs, fastest first.
+std::vector<std::string> instruction_sets();
+
+class Backend {
+ public:
+  Backend(const std::string& instruction_set, int threads);
+
+  void run(const ProductParams& params) const { kernels_.product(params, threads_); }
+  void run(const SoftmaxParams& params) const { kernels_.softmax(params, threads_); }
+  void run(const SoftmaxBackwardParams& params) const {
+    kernels_.softmax_backward(params, threads_);
+  }
+  void run(const AttentionParams& params) const { kernels_.attention(params, threads_); }
+  void run(const AttentionBackwardParams& params) const {
+    kernels_.attention_backward(params, threads_);
+  }
+
+  static DType gradient_dtype(DType input) { return arithmetic_dtype(input); }
+
+ private:
+  const Kernels& kernels_;
+  int threads_;
+};
+
+}  // namespace attnhead::cpu

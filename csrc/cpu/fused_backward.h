@@ -1,0 +1,145 @@
+// Fused attention, backward. With P the pattern and delta = rowsum(dO * O):
+//   dS = P * (dO V^T - delta),  dQ = scale dS K,  dK = scale dS^T Q,  dV = P^T dO.
+#pragma once
+
+#include "cpu/backward_schedule.h"
+#include "cpu/fused_scores.h"
+
+namespace attnhead::cpu {
+namespace {
+
+template <typename A>
+class BackwardWorker {
+ public:
+  static constexpr int kQueryTile = 128;
+
+  static int shares(const AttentionBackwardParams& p, int threads) {
+    const int64_t query_tiles = int64_t{p.q.heads / p.k.heads} * ceil_div(p.q.rows, kQueryTile);
+    const int64_t key_tiles = ceil_div(p.k.rows, kKeyTile);
+    return backward_shares(p.k.batches * p.k.heads, threads, std::min(query_tiles, key_tiles));
+  }
+
+  static int64_t tasks(const AttentionBackwardParams& p, BackwardRound round) {
+    return p.k.batches * p.k.heads * round.shares;
+  }
+
+  BackwardWorker(const AttentionBackwardParams& params, BackwardRound round)
+      : p_(params),
+        round_(round),
+        most_queries_(std::min(kQueryTile, p_.q.rows)),
+        most_keys_(std::min(kKeyTile, p_.k.rows)),
+        scorer_(params, most_queries_) {}
+
+  void run(int64_t task) {
+    const int hand = take_digit(task, round_.shares);
+    const int kv_head = take_digit(task, p_.k.heads);
+    const int group = p_.q.heads / p_.k.heads;
+    int64_t tile = 0;
+    for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+      for (const Range queries : Tiles{{0, p_.q.rows}, kQueryTile}) {
+        if (round_.hand_of(tile++) != hand) continue;
+        run_query_tile(task, head, kv_head, queries, round_.key_hand(hand));
+      }
+    }
+  }
+
+ private:
+  // A name ending in _t is transposed, with queries on the lanes.
+  void run_query_tile(int64_t batch, int head, int kv_head, Range queries, int key_hand) {
+    const auto mine = [&](const Tensor& x) { return x.matrix(batch, head).slice_rows(queries); };
+    scorer_.load_queries(batch, head, queries);
+    const Tile<A> q = pack<A>(mine(p_.q), q_, p_.scale);
+    const Tile<A> grad_out = pack(mine(p_.grad_out), grad_out_);
+    const Tile<A> grad_out_t = pack(mine(p_.grad_out).transposed(), grad_out_t_);
+    const Tile<A> state = pack(mine(p_.row_state).transposed(), state_);
+    const Tile<A> delta = row_dots(pack(mine(p_.out).transposed(), grad_q_t_), grad_out_t);
+    const Tile<A> grad_q_t = grad_q_t_.tile(p_.q.columns, queries.size());
+    grad_q_t.fill(0);
+
+    for (const Range keys : Tiles{p_.visible.keys_seen_by(queries), kKeyTile}) {
+      if (round_.hand_of(keys.begin / kKeyTile) != key_hand) continue;
+      const auto theirs = [&](const Tensor& x) {
+        return x.matrix(batch, kv_head).slice_rows(keys);
+      };
+      const Tile<A> k = scorer_.load_keys(keys), v = pack(theirs(p_.v), v_);
+      const Tile<A> pattern = pattern_.tile(keys.size(), queries.size());
+      const Tile<A> grad_scores = grad_scores_.tile(keys.size(), queries.size());
+
+      for (const Range panel : Tiles{queries, kPanel<A>}) {
+        const Range seen = p_.visible.keys_seen_by(panel).clipped(keys);
+        const Range lanes = panel.within(queries), rows = seen.within(keys);
+        const Tile<A> p = visible_part(pattern.slice_columns(lanes), rows);
+        const Tile<A> ds = visible_part(grad_scores.slice_columns(lanes), rows);
+        if (seen.empty()) continue;
+        scorer_.compute(seen, panel, p);
+        multiply(as_is(v.slice_rows(rows)), grad_out_t.slice_columns(lanes), ds);
+        softmax_gradient(p, ds, state.slice_columns(lanes), delta.slice_columns(lanes));
+        multiply_onto(transposed(k.slice_rows(rows)), ds, grad_q_t.slice_columns(lanes));
+      }
+      add_over_queries(pattern, grad_out, queries, keys, theirs(p_.grad_v));
+      add_over_queries(grad_scores, q, queries, keys, theirs(p_.grad_k));
+    }
+    unpack<A>(grad_q_t, mine(p_.grad_q).transposed(), p_.scale, true);
+  }
+
+  // Sums in the order that `multiply` does. When one key has all the weight, delta then equals
+  // that key's dO V^T bit for bit, and dS is exactly zero however large the scores are.
+  Tile<A> row_dots(Tile<A> a_t, Tile<A> b_t) const {
+    const Tile<A> dots = delta_.tile(1, a_t.columns);
+    dots.fill(0);
+    a_t.for_each([=](Vector<A>& a, int row, int query) {
+      dots.vector(0, query) = multiply_add(a, b_t.vector(row, query), dots.vector(0, query));
+    });
+    return dots;
+  }
+
+  // Zeroes the other rows, which `add_over_queries` may read.
+  static Tile<A> visible_part(Tile<A> tile, Range rows) {
+    tile.slice_rows({0, rows.begin}).fill(0);
+    tile.slice_rows({rows.end, tile.rows}).fill(0);
+    return tile.slice_rows(rows);
+  }
+
+  // In place: scores become P, and dO V^T becomes dS.
+  static void softmax_gradient(const Tile<A> scores, const Tile<A> grad, const Tile<A> state,
+                               const Tile<A> deltas) {
+    for (int query = 0; query < scores.columns; query += kLanes<A>) {
+      const Vector<A> shift = state.vector(kShiftRow, query), delta = deltas.vector(0, query);
+      const Vector<A> normalizer = softmax_normalizer(state.vector(kSumRow, query));
+#pragma GCC unroll 2
+      for (int key = 0; key < scores.rows; ++key) {
+        const Vector<A> weight = exp_nonpositive<A>(scores.vector(key, query) - shift) * normalizer;
+        scores.vector(key, query) = weight;
+        grad.vector(key, query) = weight * (grad.vector(key, query) - delta);
+      }
+    }
+  }
+
+  // target [keys, dim] += weights [keys, queries] @ rows [queries, dim]. On the causal edge it goes
+  // in bands of keys, each with only the queries that see it.
+  void add_over_queries(Tile<A> weights, Tile<A> rows, Range queries, Range keys,
+                        const Matrix& target) const {
+    const Tile<A> sums = sums_.tile(keys.size(), rows.columns);
+    const int band_size = p_.visible.on_edge(queries, keys) ? 2 * kBlockRows : kKeyTile;
+    for (const Range band : Tiles{keys, band_size}) {
+      const Range seeing = p_.visible.queries_seeing(band).clipped(queries).within(queries);
+      multiply(as_is(weights.slice_rows(band.within(keys)).slice_columns(seeing)),
+               rows.slice_rows(seeing), sums.slice_rows(band.within(keys)));
+    }
+    unpack<A>(sums, target, 1, true);
+  }
+
+  const AttentionBackwardParams& p_;
+  const BackwardRound round_;
+  const int most_queries_, most_keys_, most_dims_ = std::max(p_.q.columns, p_.v.columns);
+  Scorer<A> scorer_;
+  const Scratch<A> q_{most_queries_, p_.q.columns}, grad_out_{most_queries_, p_.v.columns};
+  const Scratch<A> grad_out_t_{p_.v.columns, most_queries_};
+  const Scratch<A> grad_q_t_{most_dims_, most_queries_};  // holds O first, for delta
+  const Scratch<A> state_{2, most_queries_}, delta_{1, most_queries_};
+  const Scratch<A> v_{most_keys_, p_.v.columns}, sums_{most_keys_, most_dims_};
+  const Scratch<A> pattern_{most_keys_, most_queries_}, grad_scores_{most_keys_, most_queries_};
+};
+
+}  // namespace
+}  // namespace attnhead::cpu

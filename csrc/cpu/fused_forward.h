@@ -1,0 +1,111 @@
+// Fused attention, forward.
+#pragma once
+
+#include "cpu/fused_scores.h"
+
+namespace attnhead::cpu {
+namespace {
+
+// Turns one tile's scores into weights, and brings the running sums to the new maximum.
+// scores: [keys, queries]; state: [2, queries], maximum and sum; out: [value dim, queries].
+template <typename A>
+void update_softmax(const Tile<A> scores, const Tile<A> state, const Tile<A> out) {
+  for (int query = 0; query < scores.columns; query += kLanes<A>) {
+    const Vector<A> old_max = state.vector(kShiftRow, query);
+    Vector<A> new_max = old_max;
+#pragma GCC unroll 4
+    for (int key = 0; key < scores.rows; ++key) {
+      new_max = maximum(new_max, scores.vector(key, query));
+    }
+    const Vector<A> shift = softmax_shift(new_max);
+    const Vector<A> shrink = exp_nonpositive<A>(old_max - shift);
+    for (int row = 0; row < out.rows; ++row) out.vector(row, query) *= shrink;
+
+    Vector<A> sum{};
+#pragma GCC unroll 2
+    for (int key = 0; key < scores.rows; ++key) {
+      Vector<A>& score = scores.vector(key, query);
+      score = exp_nonpositive<A>(score - shift);
+      sum += score;
+    }
+    state.vector(kShiftRow, query) = new_max;
+    state.vector(kSumRow, query) = multiply_add(state.vector(kSumRow, query), shrink, sum);
+  }
+}
+
+// A task is one tile of one head's queries. Its size changes no result.
+template <typename A>
+class ForwardWorker {
+ public:
+  // Large tiles spread the cost of packing K and V; small ones keep all threads busy.
+  static int query_tile(const AttentionParams& p, int threads) {
+    int size = 256;
+    while (size > kPanel<A> && (size / 2 >= p.q.rows || tasks(p, size) < 4 * threads)) size /= 2;
+    return size;
+  }
+
+  static int64_t tasks(const AttentionParams& p, int query_tile) {
+    return p.q.batches * p.q.heads * ceil_div(p.q.rows, query_tile);
+  }
+
+  ForwardWorker(const AttentionParams& params, int query_tile)
+      : p_(params),
+        query_tile_(query_tile),
+        scorer_(params, query_tile),
+        scores_(kKeyTile, kPanel<A>),
+        v_(std::min(kKeyTile, p_.v.rows), p_.v.columns),
+        out_(p_.v.columns, query_tile),
+        state_(2, query_tile) {}
+
+  void run(int64_t task) {
+    // Last tile first: under a causal limit it is the longest.
+    const int tiles = ceil_div(p_.q.rows, query_tile_);
+    const Range queries = tile_at(tiles - 1 - take_digit(task, tiles), query_tile_, p_.q.rows);
+    const int head = take_digit(task, p_.q.heads);
+    const int64_t batch = task;
+
+    const Tile<A> out = out_.tile(p_.v.columns, queries.size());
+    const Tile<A> state = state_.tile(2, queries.size());
+    out.fill(0);
+    state.slice_rows({kShiftRow, kShiftRow + 1}).fill(-INFINITY);
+    state.slice_rows({kSumRow, kSumRow + 1}).fill(0);
+    scorer_.load_queries(batch, head, queries);
+    const Matrix values = p_.v.shared_matrix(batch, head, p_.q.heads);
+
+    for (const Range keys : Tiles{p_.visible.keys_seen_by(queries), kKeyTile}) {
+      scorer_.load_keys(keys);
+      const Tile<A> v = pack(values.slice_rows(keys), v_);
+      for (const Range panel : Tiles{queries, kPanel<A>}) {
+        const Range seen = p_.visible.keys_seen_by(panel).clipped(keys);
+        if (seen.empty()) continue;
+        const Range lanes = panel.within(queries);
+        const Tile<A> scores = scores_.tile(seen.size(), panel.size());
+        scorer_.compute(seen, panel, scores);
+        update_softmax(scores, state.slice_columns(lanes), out.slice_columns(lanes));
+        multiply_onto(transposed(v.slice_rows(seen.within(keys))), scores,
+                      out.slice_columns(lanes));
+      }
+    }
+
+    normalize(state, out);
+    unpack(out, p_.out.matrix(batch, head).slice_rows(queries).transposed());
+    unpack(state, p_.row_state.matrix(batch, head).slice_rows(queries).transposed());
+  }
+
+ private:
+  static void normalize(const Tile<A> state, const Tile<A> out) {
+    for (int query = 0; query < out.columns; query += kLanes<A>) {
+      state.vector(kShiftRow, query) = softmax_shift(state.vector(kShiftRow, query));
+      const Vector<A> normalizer = softmax_normalizer(state.vector(kSumRow, query));
+      for (int row = 0; row < out.rows; ++row) out.vector(row, query) *= normalizer;
+    }
+  }
+
+  const AttentionParams& p_;
+  const int query_tile_;
+  Scorer<A> scorer_;
+  const Scratch<A> scores_, v_, out_, state_;
+};
+
+}  // namespace
+}  // namespace attnhead::cpu

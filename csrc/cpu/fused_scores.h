@@ -1,0 +1,62 @@
+// Scores for the fused kernels. Forward and backward share this, so both get the same bits.
+//
+// Queries lie on the vector lanes, and a tile of scores is [keys, queries]. A row's maximum and
+// sum then need no work across lanes.
+#pragma once
+
+#include "cpu/multiply.h"
+#include "cpu/pack.h"
+
+namespace attnhead::cpu {
+namespace {
+
+constexpr int kKeyTile = 16 * kBlockRows;
+
+template <typename A>
+class Scorer {
+ public:
+  Scorer(const AttentionParams& params, int most_queries)
+      : p_(params),
+        q_scratch_(p_.q.columns, most_queries),
+        k_scratch_(std::min(kKeyTile, p_.k.rows), p_.k.columns),
+        mask_scratch_(p_.mask.present() ? kKeyTile : 0, kPanel<A>) {}
+
+  void load_queries(int64_t batch, int head, Range queries) {
+    queries_ = queries;
+    all_keys_ = p_.k.shared_matrix(batch, head, p_.q.heads);
+    mask_ = p_.mask.matrix(batch, head).transposed();
+    q_ = pack<A>(p_.q.matrix(batch, head).slice_rows(queries).transposed(), q_scratch_, p_.scale);
+  }
+
+  // Returns the keys as [keys, dim].
+  Tile<A> load_keys(Range keys) {
+    keys_ = keys;
+    return k_ = pack(all_keys_.slice_rows(keys), k_scratch_);
+  }
+
+  // Scaled and masked scores of some of the loaded keys, for one panel of the loaded queries.
+  void compute(Range keys, Range panel, Tile<A> scores) const {
+    multiply(as_is(k_.slice_rows(keys.within(keys_))), q_.slice_columns(panel.within(queries_)),
+             scores);
+    mask_scores(scores, mask_.block(keys, panel), mask_scratch_);
+    if (!p_.visible.on_edge(panel, keys)) return;
+    for (int key = keys.begin; key < keys.end; ++key) {
+      if (!p_.visible.on_edge(panel, {key, key + 1})) continue;
+      hide_outside(p_.visible.queries_seeing({key, key + 1}).within(panel), scores,
+                   key - keys.begin);
+    }
+  }
+
+ private:
+  const AttentionParams& p_;
+  const Scratch<A> q_scratch_, k_scratch_, mask_scratch_;
+  Matrix all_keys_, mask_;  // mask_ is [keys, queries]
+  Range queries_{}, keys_{};
+  Tile<A> q_{}, k_{};  // q_ is [dim, queries], and scaled
+};
+
+// The rows of a packed AttentionParams::row_state.
+constexpr int kShiftRow = 0, kSumRow = 1;
+
+}  // namespace
+}  // namespace attnhead::cpu

@@ -1,0 +1,32 @@
+// The kernels for AVX2: 16 registers of 32 bytes.
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#include "cpu/isa/prelude.h"
+
+ATTNHEAD_BEGIN_TARGET("avx2,fma,f16c")
+
+namespace attnhead::cpu {
+namespace {
+
+constexpr int kVectorBytes = 32;
+constexpr int kBlockVectors = 2;
+
+using Floats = Simd<float, 8>;
+using Doubles = Simd<double, 4>;
+using Halves = Simd<uint16_t, 8>;
+
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+inline Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return _mm256_fmadd_pd(a, b, c); }
+inline Floats from_float16(Halves bits) { return _mm256_cvtph_ps((__m128i)bits); }
+inline Halves to_float16(Floats x) { return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+
+}  // namespace
+}  // namespace attnhead::cpu
+
+#include "cpu/kernels.h"
+
+ATTNHEAD_END_TARGET
+
+const attnhead::cpu::Kernels attnhead::cpu::kAvx2Kernels = kKernels;
+#endif

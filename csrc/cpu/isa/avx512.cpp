@@ -1,0 +1,32 @@
+// The kernels for AVX-512: 32 registers of 64 bytes.
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#include "cpu/isa/prelude.h"
+
+ATTNHEAD_BEGIN_TARGET("avx512f,avx512dq,avx512bw,avx512vl,avx2,fma,f16c")
+
+namespace attnhead::cpu {
+namespace {
+
+constexpr int kVectorBytes = 64;
+constexpr int kBlockVectors = 4;
+
+using Floats = Simd<float, 16>;
+using Doubles = Simd<double, 8>;
+using Halves = Simd<uint16_t, 16>;
+
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
+inline Floats from_float16(Halves bits) { return _mm512_cvtph_ps((__m256i)bits); }
+inline Halves to_float16(Floats x) { return (Halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+
+}  // namespace
+}  // namespace attnhead::cpu
+
+#include "cpu/kernels.h"
+
+ATTNHEAD_END_TARGET
+
+const attnhead::cpu::Kernels attnhead::cpu::kAvx512Kernels = kKernels;
+#endif

@@ -1,0 +1,60 @@
+// Every CPU kernel, compiled for the instruction set of the file that includes this.
+#pragma once
+
+#include "cpu/fused_backward.h"
+#include "cpu/fused_forward.h"
+#include "cpu/staged_product.h"
+#include "cpu/staged_softmax.h"
+
+namespace attnhead::cpu {
+namespace {
+
+// Each thread builds one Worker, which owns its scratch memory, and runs tasks on it.
+template <typename Worker, typename... Arguments>
+void run_tasks(int threads, const Arguments&... arguments) {
+  run_workers(threads, Worker::tasks(arguments...), [&](TaskQueue& queue) {
+    Worker worker(arguments...);
+    for (int64_t task; queue.take(task);) worker.run(task);
+  });
+}
+
+// Calls `action` with a value of the arithmetic type for `tensor`.
+template <typename Action>
+void with_arithmetic(const Tensor& tensor, Action action) {
+  tensor.dtype == DType::kFloat64 ? action(double{}) : action(float{});
+}
+
+void product(const ProductParams& p, int threads) {
+  with_arithmetic(p.out, [&](auto a) { run_tasks<ProductWorker<decltype(a)>>(threads, p); });
+}
+
+void softmax(const SoftmaxParams& p, int threads) {
+  with_arithmetic(p.pattern, [&](auto a) { run_tasks<SoftmaxWorker<decltype(a)>>(threads, p); });
+}
+
+void softmax_backward(const SoftmaxBackwardParams& p, int threads) {
+  with_arithmetic(p.pattern,
+                  [&](auto a) { run_tasks<SoftmaxBackwardWorker<decltype(a)>>(threads, p); });
+}
+
+void attention(const AttentionParams& p, int threads) {
+  with_arithmetic(p.q, [&](auto a) {
+    using Worker = ForwardWorker<decltype(a)>;
+    run_tasks<Worker>(threads, p, Worker::query_tile(p, threads));
+  });
+}
+
+void attention_backward(const AttentionBackwardParams& p, int threads) {
+  with_arithmetic(p.q, [&](auto a) {
+    using Worker = BackwardWorker<decltype(a)>;
+    for (BackwardRound round{Worker::shares(p, threads), 0}; round.index < round.shares;
+         ++round.index) {
+      run_tasks<Worker>(threads, p, round);
+    }
+  });
+}
+
+constexpr Kernels kKernels{product, softmax, softmax_backward, attention, attention_backward};
+
+}  // namespace
+}  // namespace attnhead::cpu

@@ -1,0 +1,93 @@
+// The register-tiled product of two tiles, behind every matrix product on the CPU.
+#pragma once
+
+#include "cpu/tile.h"
+
+namespace attnhead::cpu {
+namespace {
+
+// One block of sums fills three quarters of the register file: 6 x 2 of 16, or 6 x 4 of 32.
+constexpr int kBlockRows = 6;
+
+// The columns that one block covers.
+template <typename A>
+constexpr int kPanel = kBlockVectors * kLanes<A>;
+
+// The left operand is read one element at a time, so it can be transposed for free.
+template <typename A>
+struct LeftOperand {
+  const A* data;
+  int64_t row_stride, depth_stride;
+};
+
+template <typename A>
+LeftOperand<A> as_is(Tile<A> tile) {
+  return {tile.data, tile.pitch, 1};
+}
+
+template <typename A>
+LeftOperand<A> transposed(Tile<A> tile) {
+  return {tile.data, 1, tile.pitch};
+}
+
+// Each sum runs over the depth in order, so its bits do not depend on the block's shape.
+template <typename A, int Rows, int Vectors>
+ATTNHEAD_INLINE void multiply_block(LeftOperand<A> left, Tile<A> right, Tile<A> out,
+                                    bool accumulate) {
+  Vector<A> sums[Rows][Vectors] = {};
+#pragma GCC unroll 2
+  for (int step = 0; step < right.rows; ++step) {
+#pragma GCC unroll 8
+    for (int row = 0; row < Rows; ++row) {
+      const Vector<A> factor = broadcast(left.data[row * left.row_stride]);
+#pragma GCC unroll 8
+      for (int i = 0; i < Vectors; ++i) {
+        sums[row][i] = multiply_add(factor, right.vector(0, i * kLanes<A>), sums[row][i]);
+      }
+    }
+    left.data += left.depth_stride;
+    right.data += right.pitch;
+  }
+#pragma GCC unroll 8
+  for (int row = 0; row < Rows; ++row) {
+#pragma GCC unroll 8
+    for (int i = 0; i < Vectors; ++i) {
+      Vector<A>& target = out.vector(row, i * kLanes<A>);
+      target = accumulate ? target + sums[row][i] : sums[row][i];
+    }
+  }
+}
+
+// All rows of a strip `Vectors` wide: in blocks of `Rows`, then what is left in smaller ones.
+template <typename A, int Rows, int Vectors>
+__attribute__((noinline)) void multiply_strip(LeftOperand<A> left, Tile<A> right, Tile<A> out,
+                                              bool accumulate) {
+  for (; out.rows >= Rows; out = out.slice_rows({Rows, out.rows})) {
+    multiply_block<A, Rows, Vectors>(left, right, out, accumulate);
+    left.data += Rows * left.row_stride;
+  }
+  if constexpr (Rows > 1) {
+    if (out.rows > 0) multiply_strip<A, Rows * 2 / 3, Vectors>(left, right, out, accumulate);
+  }
+}
+
+// out = left @ right, or += with `accumulate`. The depth is right.rows.
+template <typename A, int Vectors = kBlockVectors>
+void multiply(LeftOperand<A> left, Tile<A> right, Tile<A> out, bool accumulate = false) {
+  constexpr int kWidth = Vectors * kLanes<A>;
+  while (out.columns > kWidth - kLanes<A>) {
+    multiply_strip<A, kBlockRows, Vectors>(left, right, out, accumulate);
+    if (out.columns <= kWidth) return;
+    right = right.slice_columns({kWidth, right.columns});
+    out = out.slice_columns({kWidth, out.columns});
+  }
+  if constexpr (Vectors > 1) multiply<A, Vectors / 2>(left, right, out, accumulate);
+}
+
+template <typename A>
+void multiply_onto(LeftOperand<A> left, Tile<A> right, Tile<A> out) {
+  multiply(left, right, out, true);
+}
+
+}  // namespace
+}  // namespace attnhead::cpu

@@ -1,0 +1,78 @@
+// Tiles: a thread's own aligned copies of blocks of the caller's matrices, in the arithmetic type.
+// All arithmetic happens on them, so dtype, strides and alignment matter only in `pack` and
+// `unpack`.
+#pragma once
+
+#include "cpu/vector.h"
+
+namespace attnhead::cpu {
+namespace {
+
+// Rows start on a register boundary, and own the lanes up to the next one after `columns`.
+template <typename A>
+struct Tile {
+  A* data;
+  int64_t pitch;
+  int rows, columns;
+
+  A* row(int index) const { return data + index * pitch; }
+
+  Vector<A>& vector(int row_index, int column) const {
+    return *reinterpret_cast<Vector<A>*>(row(row_index) + column);
+  }
+
+  Tile slice_rows(Range range) const { return {row(range.begin), pitch, range.size(), columns}; }
+
+  // A tile cut off a register boundary may serve only as the left operand of a product.
+  Tile slice_columns(Range range) const { return {data + range.begin, pitch, rows, range.size()}; }
+
+  // Calls action(register, row, column) for each register.
+  template <typename Action>
+  ATTNHEAD_INLINE void for_each(Action action) const {
+    const Tile tile = *this;  // a local copy cannot be aliased by the stores
+    for (int index = 0; index < tile.rows; ++index) {
+      for (int column = 0; column < tile.columns; column += kLanes<A>) {
+        action(tile.vector(index, column), index, column);
+      }
+    }
+  }
+
+  void fill(A value) const {
+    for_each([&](Vector<A>& x, int, int) { x = broadcast(value); });
+  }
+};
+
+// Memory for a tile of up to `rows` x `columns`.
+template <typename A>
+class Scratch {
+ public:
+  // A pitch of an odd number of cache lines spreads a column over all of the cache's sets.
+  Scratch(int rows, int columns)
+      : pitch_((ceil_div(columns, kLine) | 1) * kLine),
+        data_(static_cast<A*>(::operator new(rows * pitch_ * sizeof(A), kAlignment))) {}
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch() { ::operator delete(data_, kAlignment); }
+
+  Tile<A> tile(int rows, int columns) const { return {data_, pitch_, rows, columns}; }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+  static constexpr int kLine = 64 / sizeof(A);
+  const int64_t pitch_;
+  A* const data_;
+};
+
+// Sets the scores of one row to -inf outside `visible`, the padding lanes included.
+template <typename A>
+ATTNHEAD_INLINE void hide_outside(Range visible, Tile<A> scores, int row) {
+  for (int column = 0; column < scores.columns; column += kLanes<A>) {
+    if (visible.begin <= column && column + kLanes<A> <= visible.end) continue;
+    const Integers<A> columns = lane_indices<A>() + column;
+    Vector<A>& x = scores.vector(row, column);
+    x = hide_unless(columns < visible.end, hide_unless(columns >= visible.begin, x));
+  }
+}
+
+}  // namespace
+}  // namespace attnhead::cpu
