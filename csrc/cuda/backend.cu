@@ -1,0 +1,32 @@
+#include <map>
+#include <mutex>
+
+#include "cuda/launch.cuh"
+
+namespace attnhead::cuda {
+namespace {
+
+// Never launched. Its attributes tell which of the built architectures the driver picks.
+__global__ void architecture_probe() {}
+
+}  // namespace
+
+Backend::Backend(int device, uintptr_t stream) : device_(device), stream_(stream) {
+  check(cudaSetDevice(device));
+  traits_ = traits_of_current(device);
+}
+
+Backend::Traits Backend::traits_of_current(int device) {
+  static std::mutex mutex;
+  static std::map<int, Traits> known;
+  const std::lock_guard<std::mutex> lock(mutex);
+  if (const auto found = known.find(device); found != known.end()) return found->second;
+
+  cudaFuncAttributes probe;
+  check(cudaFuncGetAttributes(&probe, architecture_probe));
+  int shared_bytes;
+  check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  return known[device] = {probe.ptxVersion, shared_bytes};
+}
+
+}  // namespace attnhead::cuda

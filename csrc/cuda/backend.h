@@ -1,0 +1,49 @@
+// The CUDA kernels' entry points, for one device and stream. Free of CUDA headers.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#include "common/params.h"
+
+namespace attnhead::cuda {
+
+// The fused kernels serve 16-bit dtypes up to this dim, and need rows that are whole, aligned
+// 16-byte chunks.
+constexpr int kMaxFusedDim = 256;
+
+class Backend {
+ public:
+  // Makes `device` current. The caller holds torch's device guard, which undoes that.
+  Backend(int device, uintptr_t stream);
+
+  void run(const ProductParams& params) const;
+  void run(const SoftmaxParams& params) const;
+  void run(const SoftmaxBackwardParams& params) const;
+  void run(const AttentionParams& params) const;
+  void run(const AttentionBackwardParams& params) const;
+
+  static DType gradient_dtype(DType input) { return input; }
+
+  // The rows and columns of zeroed, contiguous float32 that backward needs for each head.
+  static std::pair<int, int> workspace_shape(int queries, int dim, int value_dim);
+
+  int device() const { return device_; }
+  uintptr_t stream() const { return stream_; }
+
+  // Whether the code that was built for this device has mma.sync, ldmatrix and cp.async.
+  bool has_tensor_cores() const { return traits_.architecture >= 80; }
+  int shared_bytes_per_block() const { return traits_.shared_bytes; }
+
+ private:
+  struct Traits {
+    int architecture, shared_bytes;
+  };
+  static Traits traits_of_current(int device);
+
+  int device_;
+  uintptr_t stream_;
+  Traits traits_;
+};
+
+}  // namespace attnhead::cuda

@@ -1,0 +1,67 @@
+// The element types, and getting from a DType to one of them.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "common/tensor.h"
+
+namespace attnhead::cuda {
+
+using Float16 = __half;
+using BFloat16 = __nv_bfloat16;
+
+template <typename T>
+using Arithmetic = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+__device__ __forceinline__ float widen(Float16 x) { return __half2float(x); }
+__device__ __forceinline__ float widen(BFloat16 x) { return __bfloat162float(x); }
+__device__ __forceinline__ float widen(uint8_t x) { return x; }
+__device__ __forceinline__ float widen(float x) { return x; }
+__device__ __forceinline__ double widen(double x) { return x; }
+
+template <typename T>
+__device__ __forceinline__ T narrow(Arithmetic<T> x) {
+  if constexpr (std::is_same_v<T, Float16>) {
+    return __float2half_rn(x);
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    return __float2bfloat16_rn(x);
+  } else {
+    return x;
+  }
+}
+
+// Each of these calls `action` with a value of the type that `dtype` names.
+
+template <typename Action>
+void with_16_bit_type(DType dtype, Action action) {
+  dtype == DType::kFloat16 ? action(Float16{}) : action(BFloat16{});
+}
+
+template <typename Action>
+void with_float_type(DType dtype, Action action) {
+  if (is_16_bit(dtype)) return with_16_bit_type(dtype, action);
+  dtype == DType::kFloat32 ? action(float{}) : action(double{});
+}
+
+// `dtype` is T or T's arithmetic type.
+template <typename T, typename Action>
+void with_type_or_wider(DType dtype, Action action) {
+  is_16_bit(dtype) ? action(T{}) : action(Arithmetic<T>{});
+}
+
+// A boolean mask is read as uint8_t, and so is an absent one.
+template <typename T, typename Action>
+__device__ __forceinline__ void with_mask_type(DType dtype, Action action) {
+  if (dtype == DType::kBool || dtype == DType::kAbsent) {
+    action(uint8_t{});
+  } else if (dtype == DType::kFloat32) {
+    action(float{});
+  } else {
+    action(T{});
+  }
+}
+
+}  // namespace attnhead::cuda

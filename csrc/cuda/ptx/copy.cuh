@@ -1,0 +1,18 @@
+// cp.async: global to shared memory without passing through registers.
+#pragma once
+
+namespace attnhead::cuda::ptx {
+
+// Copies 16 aligned bytes. If not `valid`, writes zeros and does not read `source`.
+__device__ __forceinline__ void copy_async(unsigned target, const void* source, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target),
+               "l"(__cvta_generic_to_global(source)), "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+// Waits for all of this thread's copies. Other threads see them only after a barrier.
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+}  // namespace attnhead::cuda::ptx

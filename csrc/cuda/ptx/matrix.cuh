@@ -1,0 +1,50 @@
+// The warp-wide matrix instructions of sm_80.
+#pragma once
+
+#include "cuda/elements.cuh"
+
+namespace attnhead::cuda::ptx {
+
+// Four 8 x 8 matrices of 16-bit elements, one register each. Lane l holds row l / 4, columns
+// 2 (l % 4) and the next.
+struct Quad {
+  unsigned part[4];
+};
+
+// Lane 8 j + r gives the address of row r of matrix j.
+template <bool Transpose>
+__device__ __forceinline__ Quad load_matrices(unsigned address) {
+  Quad x;
+  if constexpr (Transpose) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x.part[0]), "=r"(x.part[1]), "=r"(x.part[2]), "=r"(x.part[3])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x.part[0]), "=r"(x.part[1]), "=r"(x.part[2]), "=r"(x.part[3])
+                 : "r"(address)
+                 : "memory");
+  }
+  return x;
+}
+
+// sums [16, 8] += a [16, 16] @ b [16, 8]. `upper` and `lower` each point to a lane's two sums, in
+// rows l / 4 and l / 4 + 8.
+template <typename T>
+__device__ __forceinline__ void mma(float* upper, float* lower, const Quad& a, const unsigned* b) {
+#define ATTNHEAD_MMA(type)                                                                  \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                       \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"       \
+               : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])             \
+               : "r"(a.part[0]), "r"(a.part[1]), "r"(a.part[2]), "r"(a.part[3]), "r"(b[0]), \
+                 "r"(b[1]))
+  if constexpr (std::is_same_v<T, Float16>) {
+    ATTNHEAD_MMA("f16");
+  } else {
+    ATTNHEAD_MMA("bf16");
+  }
+#undef ATTNHEAD_MMA
+}
+
+}  // namespace attnhead::cuda::ptx

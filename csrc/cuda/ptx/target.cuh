@@ -1,0 +1,17 @@
+#pragma once
+
+namespace attnhead::cuda::ptx {
+
+// Whether the architecture being compiled has the instructions in copy.cuh and matrix.cuh. For
+// older ones, the kernels that use them are empty and the back end never launches them.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+constexpr bool kHasTensorCores = false;
+#else
+constexpr bool kHasTensorCores = true;
+#endif
+
+__device__ __forceinline__ unsigned shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
+}  // namespace attnhead::cuda::ptx

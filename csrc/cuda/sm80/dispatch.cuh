@@ -1,0 +1,56 @@
+// Which compiled variant of the fused kernels serves a call.
+#pragma once
+
+#include <algorithm>
+#include <initializer_list>
+
+#include "cuda/launch.cuh"
+#include "cuda/tile/scores.cuh"
+
+namespace attnhead::cuda::sm80 {
+
+// Dims are padded with zeros, in shared memory, to the next of these.
+constexpr int dim_bucket(int dim, int value_dim) {
+  const int larger = std::max(dim, value_dim);
+  return larger <= 64 ? 64 : (larger <= 128 ? 128 : kMaxFusedDim);
+}
+
+template <typename T, int Dim, bool Masked>
+struct Variant {
+  using Element = T;
+  using Score = Scorer<T, Masked>;
+  static constexpr int kDim = Dim;
+  static constexpr bool kMasked = Masked;
+};
+
+inline void require_chunked(std::initializer_list<Tensor> tensors) {
+  for (const Tensor& tensor : tensors) {
+    if (tensor.rows == 0 || tensor.columns == 0) continue;
+    if (!is_chunked(tensor) || (tensor.head_stride | tensor.batch_stride) % 16 != 0) {
+      throw std::invalid_argument("the fused kernels need rows of whole, aligned 16-byte chunks");
+    }
+  }
+}
+
+// Calls `action` with the Variant for `p`.
+template <typename Action>
+void with_variant(const Backend& backend, const AttentionParams& p, Action action) {
+  if (!backend.has_tensor_cores() || !is_16_bit(p.q.dtype) ||
+      std::max(p.q.columns, p.v.columns) > kMaxFusedDim) {
+    throw std::invalid_argument("the fused kernels need sm_80, a 16-bit dtype and dims up to 256");
+  }
+  require_chunked({p.q, p.k, p.v, p.out});
+  with_16_bit_type(p.q.dtype, [&](auto type) {
+    const auto with_dim = [&](auto dim) {
+      using T = decltype(type);
+      constexpr int kDim = decltype(dim)::value;
+      p.mask.present() ? action(Variant<T, kDim, true>{}) : action(Variant<T, kDim, false>{});
+    };
+    const int bucket = dim_bucket(p.q.columns, p.v.columns);
+    if (bucket == 64) return with_dim(std::integral_constant<int, 64>{});
+    if (bucket == 128) return with_dim(std::integral_constant<int, 128>{});
+    with_dim(std::integral_constant<int, kMaxFusedDim>{});
+  });
+}
+
+}  // namespace attnhead::cuda::sm80

@@ -1,0 +1,24 @@
+// Reductions over each aligned run of `Lanes` lanes. The whole warp must call them.
+#pragma once
+
+namespace attnhead::cuda {
+
+constexpr int kWarpSize = 32;
+constexpr unsigned kAllLanes = 0xffffffff;
+
+template <int Lanes, typename A>
+__device__ __forceinline__ A sum_over_lanes(A x) {
+#pragma unroll
+  for (int step = 1; step < Lanes; step *= 2) x += __shfl_xor_sync(kAllLanes, x, step);
+  return x;
+}
+
+// Ignores NaN. A NaN score still reaches the row's sum, and from there the result.
+template <int Lanes, typename A>
+__device__ __forceinline__ A max_over_lanes(A x) {
+#pragma unroll
+  for (int step = 1; step < Lanes; step *= 2) x = fmax(x, __shfl_xor_sync(kAllLanes, x, step));
+  return x;
+}
+
+}  // namespace attnhead::cuda

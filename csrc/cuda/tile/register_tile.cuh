@@ -1,0 +1,62 @@
+// A float32 tile spread over a block's registers, in the layout that mma.sync accumulates in.
+#pragma once
+
+#include "cuda/ptx/math.cuh"
+#include "cuda/tile/reduce.cuh"
+#include "cuda/tile/shared_tile.cuh"
+
+namespace attnhead::cuda {
+
+// The warps form a WarpsDown x WarpsAcross grid. In its warp's part, a thread holds every eighth
+// row, and two neighbouring columns out of every eight. Four lanes share a row.
+template <int Rows, int Columns, int WarpsDown, int WarpsAcross>
+struct RegisterTile {
+  static constexpr int kWarpRows = Rows / WarpsDown, kWarpColumns = Columns / WarpsAcross;
+  static constexpr int kThreadRows = kWarpRows / 8, kThreadColumns = kWarpColumns / 4;
+  static constexpr int kLanesPerRow = 4;
+  static constexpr bool kWholeRowsInWarp = WarpsAcross == 1;
+  static_assert(kWarpRows % 16 == 0 && kWarpColumns % 16 == 0, "ldmatrix moves 16 x 16");
+  static_assert((kWarpRows & (kWarpRows - 1)) == 0 && (kWarpColumns & (kWarpColumns - 1)) == 0,
+                "SharedTile::moved needs steps that share no bit with the warp's corner");
+
+  float values[kThreadRows][kThreadColumns] = {};
+
+  __device__ static int warp_row() { return threadIdx.x / kWarpSize / WarpsAcross * kWarpRows; }
+  __device__ static int warp_column() {
+    return threadIdx.x / kWarpSize % WarpsAcross * kWarpColumns;
+  }
+
+  // Where values[i][j] lies, from this thread's first value, and in the tile.
+  __device__ static constexpr int row_step(int i) { return 8 * i; }
+  __device__ static constexpr int column_step(int j) { return j / 2 * 8 + j % 2; }
+  __device__ static int row(int i) { return warp_row() + threadIdx.x / 4 % 8 + row_step(i); }
+  __device__ static int column(int j) {
+    return warp_column() + threadIdx.x % 4 * 2 + column_step(j);
+  }
+
+  // Calls action(values[i][j], i, j).
+  template <typename Action>
+  __device__ __forceinline__ void for_each(Action action) {
+#pragma unroll
+    for (int i = 0; i < kThreadRows; ++i) {
+#pragma unroll
+      for (int j = 0; j < kThreadColumns; ++j) action(values[i][j], i, j);
+    }
+  }
+
+  __device__ __forceinline__ void scale(float factor) {
+    for_each([=](float& value, int, int) { value *= factor; });
+  }
+
+  template <typename T>
+  __device__ __forceinline__ void round_into(SharedTile<T, Rows, Columns>& tile) {
+    const unsigned origin = tile.offset(row(0), column(0));
+    for_each([&](float value, int i, int j) {
+      if (j % 2) return;
+      tile.template at<unsigned>(tile.moved(origin, row_step(i), column_step(j))) =
+          ptx::pack_pair<T>(value, values[i][j + 1]);
+    });
+  }
+};
+
+}  // namespace attnhead::cuda
