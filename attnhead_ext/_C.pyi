@@ -1,0 +1,33 @@
+# Tensors are passed as DLPack capsules. csrc/bindings/calls.h says what each call requires.
+
+max_length: int
+max_head_dim: int
+
+class _Kernels:
+    def product(
+        self, left: object, right: object, out: object, scale: float, accumulate: bool, /
+    ) -> None: ...
+    def softmax(self, scores: object, mask: object, pattern: object, diagonal: int, /) -> None: ...
+    def softmax_backward(self, pattern: object, grad: object, grad_scores: object, /) -> None: ...
+    def attention(self, forward: tuple[object, ...], scale: float, diagonal: int, /) -> None: ...
+    def attention_backward(
+        self,
+        forward: tuple[object, ...],
+        backward: tuple[object, ...],
+        scale: float,
+        diagonal: int,
+        /,
+    ) -> None: ...
+
+class Cpu(_Kernels):
+    def __init__(self, instruction_set: str, threads: int, /) -> None: ...
+    @staticmethod
+    def instruction_sets() -> list[str]: ...
+
+# Absent from a CPU-only build.
+class Cuda(_Kernels):
+    max_fused_dim: int
+    def __init__(self, device: int, stream: int, /) -> None: ...
+    def has_tensor_cores(self) -> bool: ...
+    @staticmethod
+    def workspace_shape(queries: int, dim: int, value_dim: int, /) -> tuple[int, int]: ...

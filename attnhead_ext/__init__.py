@@ -1,0 +1,17 @@
+"""Attention heads on hand-written CUDA and CPU kernels. Only the names in __all__ are public."""
+
+from attnhead_ext import reference
+from attnhead_ext.nn._head import AttentionHead
+from attnhead_ext.ops._attention import attention
+from attnhead_ext.ops._sdpa import scaled_dot_product_attention
+from attnhead_ext.ops._stages import aggregate_values, masked_softmax, qk_scores
+
+__all__ = [
+    "AttentionHead",
+    "aggregate_values",
+    "attention",
+    "masked_softmax",
+    "qk_scores",
+    "reference",
+    "scaled_dot_product_attention",
+]

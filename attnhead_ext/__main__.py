@@ -1,0 +1,3 @@
+from attnhead_ext.cli import main
+
+raise SystemExit(main())

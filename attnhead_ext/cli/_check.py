@@ -1,0 +1,123 @@
+"""`attnhead check`: is each kernel family right on this machine, and how fast is it?"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from rich.console import Console
+from rich.table import Table
+from torch import Tensor
+
+from attnhead_ext import reference
+from attnhead_ext._accuracy import Error, Function, measure_errors, value_and_gradients
+from attnhead_ext._timing import time_interleaved
+from attnhead_ext._unfused import unfused_attention
+from attnhead_ext.ops import _backend
+from attnhead_ext.ops._attention import attention
+from attnhead_ext.ops._stages import aggregate_values, masked_softmax, qk_scores
+
+# Lengths that are no multiple of a tile, with grouped heads: q, then k and v.
+_CHECKED_SHAPES = ((2, 4, 113, 64), (2, 2, 203, 64))
+_TIMED_SHAPES = {"cpu": (1, 8, 512, 64), "cuda": (4, 16, 2048, 64)}
+_SECONDS_PER_TIMING = 0.25
+
+
+def _staged(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return aggregate_values(masked_softmax(qk_scores(q, k), causal=True), v)
+
+
+# Ours, and what torch offers for the same job. All are causal.
+_FUNCTIONS: dict[str, tuple[Function, Function]] = {
+    "attention": (
+        partial(attention, causal=True),
+        partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True),
+    ),
+    "staged": (_staged, partial(unfused_attention, causal=True)),
+}
+
+
+@dataclass(frozen=True)
+class _Family:
+    device: torch.device
+    dtype: torch.dtype
+    function: str
+    instruction_set: str = _backend.CPU_INSTRUCTION_SETS[0]
+
+    def __str__(self) -> str:
+        where = f"cpu {self.instruction_set}" if self.device.type == "cpu" else str(self.device)
+        return f"{where} {self.function} {str(self.dtype).removeprefix('torch.')}"
+
+    def random(self, *shapes: tuple[int, ...]) -> list[Tensor]:
+        generator = torch.Generator().manual_seed(0)
+        return [torch.randn(s, generator=generator).to(self.device, self.dtype) for s in shapes]
+
+    def errors(self) -> list[Error]:
+        per_query, per_key = _CHECKED_SHAPES
+        *inputs, grad = self.random(per_query, per_key, per_key, per_query)
+        exact = partial(reference.attention, causal=True)
+        return measure_errors(_FUNCTIONS[self.function][0], exact, inputs, grad)
+
+    def speedups(self) -> Iterator[float]:
+        """Forward, then forward plus backward."""
+        *inputs, grad = self.random(*[_TIMED_SHAPES[self.device.type]] * 4)
+        pair = _FUNCTIONS[self.function]
+        for calls in (
+            [partial(function, *inputs) for function in pair],
+            [partial(value_and_gradients, function, inputs, grad) for function in pair],
+        ):
+            ours, theirs = time_interleaved(calls, self.device, _SECONDS_PER_TIMING)
+            yield theirs / ours
+
+
+def _families() -> Iterator[_Family]:
+    for name in _backend.CPU_INSTRUCTION_SETS:
+        for function in _FUNCTIONS:
+            yield _Family(torch.device("cpu"), torch.float32, function, name)
+    if _backend.BUILT_WITH_CUDA and torch.cuda.is_available():
+        for dtype in (torch.float16, torch.bfloat16, torch.float32):
+            for function in _FUNCTIONS:
+                yield _Family(torch.device("cuda"), dtype, function)
+
+
+def _cuda_status() -> str:
+    if not _backend.BUILT_WITH_CUDA:
+        return "CUDA kernels were not built: nvcc was not found when this was installed."
+    if torch.version.cuda is None:
+        return "CUDA kernels are built but were not run: this torch is CPU-only, so it sees no GPU."
+    if not torch.cuda.is_available():
+        return "CUDA kernels are built but were not run: no GPU is present."
+    return f"CUDA kernels ran on {torch.cuda.get_device_name()}."
+
+
+def check() -> int:
+    """Prints one line for each family, and returns the exit status."""
+    console = Console(highlight=False, markup=False, width=100)
+    table = Table("kernels", box=None, pad_edge=False)
+    for heading in ("fwd error", "bwd error", "fwd speed", "fwd+bwd speed", "result"):
+        table.add_column(heading, justify="right")
+
+    wrong = []
+    for family in _families():
+        with console.status(str(family)), _backend.cpu_instruction_set(family.instruction_set):
+            errors, speedups = family.errors(), list(family.speedups())
+        passed = all(error.passed for error in errors)
+        if not passed:
+            wrong.append(str(family))
+        found = torch.tensor([error.found for error in errors])  # its max keeps a NaN
+        table.add_row(
+            str(family),
+            f"{found[0]:.1e}",
+            f"{found[1:].max():.1e}",
+            *(f"{speedup:.2f}x" for speedup in speedups),
+            "ok" if passed else "WRONG",
+        )
+
+    console.print(f"torch {torch.__version__}, {torch.get_num_threads()} CPU threads\n")
+    console.print(table)
+    console.print("\nErrors are the largest difference from the float64 reference.")
+    console.print("Speed is against torch: its SDPA for attention, its unfused formula for staged.")
+    console.print(f"The CPU uses {_backend.CPU_INSTRUCTION_SETS[0]}.", _cuda_status())
+    if wrong:
+        console.print(f"Wrong results from: {', '.join(wrong)}")
+    return 1 if wrong else 0

@@ -1,0 +1,1 @@
+"""Modules. Private: import from attnhead_ext."""

@@ -1,0 +1,1 @@
+"""Argument checks, operators and autograd Functions. Private: import from attnhead_ext."""

@@ -1,0 +1,83 @@
+"""The compiled kernels for a tensor's device. No other module imports the extension."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+try:
+    import attnhead_ext._C as _C
+except ModuleNotFoundError as error:
+    raise ImportError(
+        f"{Path(__file__).parents[1]} holds attnhead_ext's source but not its compiled kernels. "
+        "Python started in the checkout finds this folder before the installed package. "
+        "Start it in another folder, or build in place with `pip install -e .`"
+    ) from error
+
+MAX_LENGTH = _C.max_length
+MAX_HEAD_DIM = _C.max_head_dim
+BUILT_WITH_CUDA = hasattr(_C, "Cuda")
+CPU_INSTRUCTION_SETS = _C.Cpu.instruction_sets()  # fastest first
+
+_instruction_set = CPU_INSTRUCTION_SETS[0]
+
+
+@dataclass(slots=True)
+class Backend:
+    """Kernels that write into tensors which the caller allocates."""
+
+    kernels: "_C.Cpu | _C.Cuda"
+    cuda: "_C.Cuda | None" = None  # the same object, when it is a GPU's
+    export: Callable[[Tensor], Any] = to_dlpack
+
+    def capsules(self, *tensors: Tensor | None) -> tuple[Any, ...]:
+        return tuple([None if tensor is None else self.export(tensor) for tensor in tensors])
+
+    def product(
+        self, left: Tensor, right: Tensor, out: Tensor, scale: float = 1.0, accumulate: bool = False
+    ) -> Tensor:
+        left_capsule, right_capsule, out_capsule = self.capsules(left, right, out)
+        self.kernels.product(left_capsule, right_capsule, out_capsule, scale, accumulate)
+        return out
+
+    def softmax(self, scores: Tensor, mask: Tensor | None, out: Tensor, diagonal: int) -> Tensor:
+        scores_capsule, mask_capsule, out_capsule = self.capsules(scores, mask, out)
+        self.kernels.softmax(scores_capsule, mask_capsule, out_capsule, diagonal)
+        return out
+
+    def softmax_backward(self, pattern: Tensor, grad_pattern: Tensor, out: Tensor) -> Tensor:
+        self.kernels.softmax_backward(*self.capsules(pattern, grad_pattern, out))
+        return out
+
+
+def backend_for(tensor: Tensor) -> Backend:
+    if not tensor.is_cuda:
+        return Backend(_C.Cpu(_instruction_set, torch.get_num_threads()))
+    if not BUILT_WITH_CUDA:
+        raise RuntimeError(
+            f"the inputs are on {tensor.device}, but attnhead_ext was built without CUDA. "
+            "Put nvcc on PATH or set CUDA_HOME, then run `pip install .` in its checkout again"
+        )
+    device = tensor.get_device()
+    cuda = _C.Cuda(device, torch.cuda.current_stream(device).cuda_stream)
+    return Backend(cuda, cuda)
+
+
+@contextmanager
+def cpu_instruction_set(name: str) -> Iterator[None]:
+    """Runs the whole process's CPU kernels on one instruction set, so that it can be checked."""
+    global _instruction_set
+    previous, _instruction_set = _instruction_set, name
+    try:
+        yield
+    finally:
+        _instruction_set = previous
+
+
+def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
