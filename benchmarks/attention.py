@@ -1,0 +1,168 @@
+"""Times attention beside torch's SDPA and the unfused formula, interleaved in one run."""
+
+import argparse
+import itertools
+import statistics
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import attnhead_ext as ah
+from attnhead_ext._accuracy import Function, measure_errors, value_and_gradients
+from attnhead_ext._timing import time_interleaved
+from attnhead_ext._unfused import unfused_attention
+from machine import cpu_fma_peak, peak_memory
+
+LAYERS = ((512, 8, 64), (4096, 32, 128), (12288, 96, 128))  # d_model, heads, d_head
+SDPA_BACKENDS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
+PASSES = {"forward": 1.0, "forward plus backward": 3.5}  # work, in forward passes
+UNFUSED_SCORE_LIMIT = 1 << 30  # beyond this many scores the unfused formula is left out
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    batch: int
+    heads: int
+    tokens: int
+    dim: int
+    causal: bool
+
+    @property
+    def scores(self) -> int:
+        return self.batch * self.heads * self.tokens**2
+
+    @property
+    def forward_operations(self) -> float:
+        return 4 * self.scores * self.dim / (2 if self.causal else 1)
+
+    def functions(self) -> list[Function]:
+        """Ours, SDPA and, if its scores fit in memory, the unfused formula."""
+        return [
+            partial(ah.attention, causal=self.causal),
+            partial(torch.nn.functional.scaled_dot_product_attention, is_causal=self.causal),
+            partial(unfused_attention, causal=self.causal),
+        ][: 3 if self.scores <= UNFUSED_SCORE_LIMIT else 2]
+
+
+@dataclass(frozen=True)
+class Result:
+    case: Case
+    rates: list[float]  # FLOP/s, in the order of Case.functions
+    peak_bytes: list[int]
+
+
+def suites(device: torch.device) -> dict[str, list[Case]]:
+    on_gpu = device.type == "cuda"
+    lengths = (1024, 4096, 16384) if on_gpu else (512, 1024, 2048)
+    sweep = [
+        Case(
+            "", 16384 // tokens if on_gpu else 1, 2048 // dim if on_gpu else 8, tokens, dim, causal
+        )
+        for tokens, dim, causal in itertools.product(lengths, (64, 128), (False, True))
+    ]
+    layers = [
+        Case(f"d_model {d_model}", 1, heads, 2048 if on_gpu else 512, dim, True)
+        for d_model, heads, dim in LAYERS
+    ]
+    return {"sweep": sweep, "layers": layers}
+
+
+def measure(
+    case: Case, device: torch.device, dtype: torch.dtype, seconds: float
+) -> Iterator[Result]:
+    """One result for each of PASSES."""
+    shape = (case.batch, case.heads, case.tokens, case.dim)
+    *inputs, grad = (torch.randn(shape, device=device, dtype=dtype) for _ in range(4))
+    functions = case.functions()
+
+    *one_head, one_grad = (tensor[:1, :1] for tensor in (*inputs, grad))
+    exact = partial(ah.reference.attention, causal=case.causal)
+    errors = measure_errors(functions[0], exact, one_head, one_grad)
+    if not all(error.passed for error in errors):
+        raise SystemExit(f"wrong result for {case}: {errors}")
+
+    forward: list[Callable[[], object]] = [partial(f, *inputs) for f in functions]
+    both: list[Callable[[], object]] = [
+        partial(value_and_gradients, f, inputs, grad) for f in functions
+    ]
+    for calls, work in zip((forward, both), PASSES.values(), strict=True):
+        times = time_interleaved(calls, device, seconds)
+        rates = [work * case.forward_operations / time for time in times]
+        yield Result(case, rates, [peak_memory(call, device) for call in calls])
+
+
+def report(title: str, results: tuple[Result, ...], peak: float | None) -> Table:
+    table = Table("[batch, heads, tokens, dim]", title=title, title_justify="left", box=None)
+    for unit, sides in (
+        ("GFLOP/s", ("ours", "SDPA", "unfused")),
+        ("speed-up", ("vs SDPA", "vs unfused")),
+        ("peak MiB", ("ours", "SDPA", "unfused")),
+    ):
+        for side in sides:
+            table.add_column(f"{unit}\n{side}", justify="right")
+
+    for result in results:
+        case, missing = result.case, ["-"] * (3 - len(result.rates))
+        shape = [case.batch, case.heads, case.tokens, case.dim]
+        table.add_row(
+            f"{shape}{' causal' if case.causal else ''} {case.name}".strip(),
+            *[f"{rate / 1e9:,.0f}" for rate in result.rates] + missing,
+            *[f"{result.rates[0] / rate:.2f}x" for rate in result.rates[1:]] + missing,
+            *[f"{size / 2**20:,.0f}" for size in result.peak_bytes] + missing,
+        )
+    ours, sdpa = (statistics.geometric_mean(r.rates[side] for r in results) for side in (0, 1))
+    table.add_row(
+        "geometric mean", f"{ours / 1e9:,.0f}", f"{sdpa / 1e9:,.0f}", "", f"{ours / sdpa:.2f}x"
+    )
+    if peak is not None:
+        table.add_row("share of the FMA peak", f"{ours / peak:.0%}", f"{sdpa / peak:.0%}")
+    return table
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    default_device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=("cpu", "cuda"), default=default_device)
+    parser.add_argument(
+        "--dtype",
+        choices=("float16", "bfloat16", "float32", "float64"),
+        help="default: float32 on the CPU, bfloat16 on a GPU",
+    )
+    parser.add_argument("--sdpa", choices=SDPA_BACKENDS, help="default: torch's own choice")
+    parser.add_argument("--suite", choices=("sweep", "layers"), help="default: both")
+    parser.add_argument("--seconds", type=float, default=2.0, help="for each timing; default: 2")
+    options = parser.parse_args()
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device is cuda, but torch sees no GPU")
+
+    device, on_cpu = torch.device(options.device), options.device == "cpu"
+    dtype = getattr(torch, options.dtype or ("float32" if on_cpu else "bfloat16"))
+    peak = cpu_fma_peak() if on_cpu and dtype == torch.float32 else None
+    console = Console(highlight=False, markup=False, width=140)
+    hardware = f"{torch.get_num_threads()} CPU threads" if on_cpu else torch.cuda.get_device_name()
+    console.print(f"torch {torch.__version__}, {hardware}, {dtype}")
+    if peak is not None:
+        console.print(f"FMA peak: {peak / 1e9:.0f} GFLOP/s")
+
+    torch.manual_seed(0)
+    for name, cases in suites(device).items():
+        if options.suite not in (None, name):
+            continue
+        with sdpa_kernel(SDPA_BACKENDS[options.sdpa]) if options.sdpa else nullcontext():
+            # Refreshed only between cases, so that no thread competes with the timings.
+            progress = track(cases, name, auto_refresh=False, transient=True, console=console)
+            results = [list(measure(case, device, dtype, options.seconds)) for case in progress]
+        for title, of_pass in zip(PASSES, zip(*results, strict=True), strict=True):
+            console.print(report(f"{name}: {title}", of_pass, peak))
+
+
+if __name__ == "__main__":
+    main()
