@@ -5,6 +5,8 @@ namespace attnhead::cuda::ptx {
 // Whether the architecture being compiled has the instructions in copy.cuh and matrix.cuh. For
 // older ones, the kernels that use them are empty and the back end never launches them.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+// The empty kernels leave their constants unused.
+#pragma nv_diag_suppress declared_but_not_referenced
 constexpr bool kHasTensorCores = false;
 #else
 constexpr bool kHasTensorCores = true;

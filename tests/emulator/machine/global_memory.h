@@ -1,0 +1,47 @@
+// The host memory that kernels may touch: the spans of the tensors passed to the current call.
+#pragma once
+
+#include <cstdint>
+#include <list>
+
+#include "fault.h"
+
+namespace emulator {
+
+struct Span {
+  uint64_t begin, end;
+};
+
+inline void require_aligned(const char* space, uint64_t address, size_t size) {
+  if (address & (size - 1)) {
+    fail("misaligned ", size, "-byte access to ", space, " memory at 0x", std::hex, address);
+  }
+}
+
+class GlobalMemory {
+ public:
+  using Handle = std::list<Span>::iterator;
+
+  Handle add(Span span) { return spans_.insert(spans_.end(), span); }
+  void remove(Handle handle) { spans_.erase(handle); }
+
+  char* locate(uint64_t address, size_t size) const {
+    require_aligned("global", address, size);
+    for (const Span& span : spans_) {
+      if (span.begin <= address && address < span.end && size <= span.end - address) {
+        return reinterpret_cast<char*>(address);
+      }
+    }
+    fail("out-of-bounds ", size, "-byte access to global memory at 0x", std::hex, address);
+  }
+
+ private:
+  std::list<Span> spans_;
+};
+
+inline GlobalMemory& global_memory() {
+  static GlobalMemory memory;
+  return memory;
+}
+
+}  // namespace emulator

@@ -1,0 +1,42 @@
+// A kernel decoded into steps that a warp can run.
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "machine/lanes.h"
+#include "ptx/syntax.h"
+
+namespace emulator {
+
+struct Warp;
+
+using Action = std::function<void(Warp&, LaneMask)>;
+using Condition = std::function<bool(Warp&, LaneMask)>;
+
+struct Instruction {
+  enum class Flow {
+    kNext,
+    kCollective,  // runs only once all of the warp's live lanes have arrived
+    kWait,        // holds its lanes until `ready`
+    kBranch,
+    kExit,
+  };
+  Flow flow = Flow::kNext;
+  std::optional<Guard> guard = {};
+  Action action = {};
+  Condition ready = {};
+  size_t target = 0;     // of a branch
+  size_t statement = 0;  // that this came from
+};
+
+struct Program {
+  KernelSyntax syntax;
+  std::vector<Instruction> instructions = {};
+  std::map<uint64_t, Slot> constants = {};  // literals live in registers of their own
+};
+
+// Fails on any instruction or modifier that the emulator does not know.
+Program decode(KernelSyntax syntax);
+
+}  // namespace emulator

@@ -1,0 +1,50 @@
+#include "runtime/device.h"
+
+#include <climits>
+
+#include "runtime/fat_binary.h"
+
+namespace emulator {
+
+void Device::check_limits(const KernelSyntax& kernel, const Launch& launch) const {
+  const auto [x, y, z] = launch.grid;
+  if (x == 0 || y == 0 || z == 0 || x > INT_MAX || y > 65535 || z > 65535) {
+    fail("invalid grid (", x, ", ", y, ", ", z, ")");
+  }
+  const unsigned fewest_threads = kernel.needs_max_threads ? kernel.max_threads : 1;
+  if (launch.threads < fewest_threads || launch.threads > kernel.max_threads) {
+    fail("invalid block of ", launch.threads, " threads, for a bound of ", kernel.max_threads);
+  }
+  const size_t shared_bytes = kernel.static_shared_bytes + launch.dynamic_shared_bytes;
+  if (shared_bytes > shared_bytes_per_block) {
+    fail(shared_bytes, " bytes of shared memory, and sm_", architecture, " has ",
+         shared_bytes_per_block);
+  }
+}
+
+int Kernel::architecture_on(const Device& device) const {
+  const auto modules = ptx_by_architecture(fat_binary);
+  const auto too_new = modules.upper_bound(device.architecture);
+  if (too_new == modules.begin()) fail("no PTX for sm_", device.architecture);
+  return std::prev(too_new)->first;
+}
+
+std::string Kernel::ptx_on(const Device& device) const {
+  return kernel_text(ptx_by_architecture(fat_binary).at(architecture_on(device)), name);
+}
+
+const Program& Runtime::program_for(const Kernel& kernel, const Device& device) {
+  if (const auto replaced = replaced_ptx.find(kernel.name); replaced != replaced_ptx.end()) {
+    return replaced_program_ = decode(parse_kernel(replaced->second));
+  }
+  const std::pair key{&kernel, kernel.architecture_on(device)};
+  if (!programs_.contains(key)) programs_.emplace(key, decode(parse_kernel(kernel.ptx_on(device))));
+  return programs_.at(key);
+}
+
+Runtime& runtime() {
+  static Runtime instance;
+  return instance;
+}
+
+}  // namespace emulator

@@ -1,0 +1,51 @@
+// The GPUs that the emulator poses as, and the state that tests control.
+#pragma once
+
+#include <set>
+
+#include "machine/launch.h"
+
+namespace emulator {
+
+constexpr size_t kSharedBytesWithoutOptIn = 48 * 1024;
+
+struct Device {
+  int architecture;
+  size_t shared_bytes_per_block;
+
+  // Fails if the driver would refuse the launch.
+  void check_limits(const KernelSyntax& kernel, const Launch& launch) const;
+};
+
+// A device's index in this list is its CUDA device number.
+inline constexpr Device kDevices[] = {
+    {75, 64 * 1024}, {80, 163 * 1024}, {86, 99 * 1024}, {90, 227 * 1024}};
+
+// One __global__ function, as nvcc's start-up code registered it.
+struct Kernel {
+  std::string name;
+  const void* fat_binary;
+  std::map<const Device*, size_t> opted_in_shared_bytes = {};
+
+  // The newest PTX that the device can run: its architecture, and this kernel's text.
+  int architecture_on(const Device& device) const;
+  std::string ptx_on(const Device& device) const;
+};
+
+struct Runtime {
+  std::map<const void*, Kernel> kernels;  // by host function
+  Order order = Order::kForward;
+  std::map<std::string, std::string> replaced_ptx;  // by kernel name, for planting faults
+  std::set<std::string> launched;
+
+  const Program& program_for(const Kernel& kernel, const Device& device);
+
+ private:
+  std::map<std::pair<const Kernel*, int>, Program> programs_;
+  Program replaced_program_;
+};
+
+// Kernels register from static constructors, so this cannot be a plain global.
+Runtime& runtime();
+
+}  // namespace emulator
