@@ -1,7 +1,7 @@
 """The accuracy rule that the tests, the benchmark and `attnhead check` hold every kernel to.
 
 The largest error against float64 may be twice that of plain PyTorch in the same dtype, three times
-for gradients, plus c * eps * max(1, largest exact value). c is 2 for 16-bit dtypes and otherwise 64.
+for gradients, plus c * eps * max(1, largest exact value). c is 2 in 16 bits, and otherwise 64.
 """
 
 from collections.abc import Callable, Sequence

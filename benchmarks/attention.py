@@ -3,7 +3,7 @@
 import argparse
 import itertools
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +18,7 @@ import attnhead_ext as ah
 from attnhead_ext._accuracy import Function, measure_errors, value_and_gradients
 from attnhead_ext._timing import time_interleaved
 from attnhead_ext._unfused import unfused_attention
-from machine import cpu_fma_peak, peak_memory
+from machine import fma_loop, peak_memory
 
 LAYERS = ((512, 8, 64), (4096, 32, 128), (12288, 96, 128))  # d_model, heads, d_head
 SDPA_BACKENDS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
@@ -43,7 +43,7 @@ class Case:
     def forward_operations(self) -> float:
         return 4 * self.scores * self.dim / (2 if self.causal else 1)
 
-    def functions(self) -> list[Function]:
+    def functions(self) -> Sequence[Function]:
         """Ours, SDPA and, if its scores fit in memory, the unfused formula."""
         return [
             partial(ah.attention, causal=self.causal),
@@ -57,6 +57,7 @@ class Result:
     case: Case
     rates: list[float]  # FLOP/s, in the order of Case.functions
     peak_bytes: list[int]
+    fma_peak: float | None  # FLOP/s, timed in turn with the functions; for CPU float32 only
 
 
 def suites(device: torch.device) -> dict[str, list[Case]]:
@@ -93,13 +94,15 @@ def measure(
     both: list[Callable[[], object]] = [
         partial(value_and_gradients, f, inputs, grad) for f in functions
     ]
+    ceiling = [fma_loop()] if (device.type, dtype) == ("cpu", torch.float32) else []
     for calls, work in zip((forward, both), PASSES.values(), strict=True):
-        times = time_interleaved(calls, device, seconds)
+        times = time_interleaved([*calls, *ceiling], device, seconds)
+        fma_peak = ceiling[0]() / times.pop() if ceiling else None
         rates = [work * case.forward_operations / time for time in times]
-        yield Result(case, rates, [peak_memory(call, device) for call in calls])
+        yield Result(case, rates, [peak_memory(call, device) for call in calls], fma_peak)
 
 
-def report(title: str, results: tuple[Result, ...], peak: float | None) -> Table:
+def report(title: str, results: tuple[Result, ...]) -> Table:
     table = Table("[batch, heads, tokens, dim]", title=title, title_justify="left", box=None)
     for unit, sides in (
         ("GFLOP/s", ("ours", "SDPA", "unfused")),
@@ -122,8 +125,11 @@ def report(title: str, results: tuple[Result, ...], peak: float | None) -> Table
     table.add_row(
         "geometric mean", f"{ours / 1e9:,.0f}", f"{sdpa / 1e9:,.0f}", "", f"{ours / sdpa:.2f}x"
     )
-    if peak is not None:
-        table.add_row("share of the FMA peak", f"{ours / peak:.0%}", f"{sdpa / peak:.0%}")
+    if peaks := [result.fma_peak for result in results if result.fma_peak]:
+        peak = statistics.geometric_mean(peaks)
+        table.add_row(
+            f"of the FMA peak, {peak / 1e9:,.0f}", f"{ours / peak:.0%}", f"{sdpa / peak:.0%}"
+        )
     return table
 
 
@@ -145,12 +151,9 @@ def main() -> None:
 
     device, on_cpu = torch.device(options.device), options.device == "cpu"
     dtype = getattr(torch, options.dtype or ("float32" if on_cpu else "bfloat16"))
-    peak = cpu_fma_peak() if on_cpu and dtype == torch.float32 else None
     console = Console(highlight=False, markup=False, width=140)
     hardware = f"{torch.get_num_threads()} CPU threads" if on_cpu else torch.cuda.get_device_name()
     console.print(f"torch {torch.__version__}, {hardware}, {dtype}")
-    if peak is not None:
-        console.print(f"FMA peak: {peak / 1e9:.0f} GFLOP/s")
 
     torch.manual_seed(0)
     for name, cases in suites(device).items():
@@ -161,7 +164,7 @@ def main() -> None:
             progress = track(cases, name, auto_refresh=False, transient=True, console=console)
             results = [list(measure(case, device, dtype, options.seconds)) for case in progress]
         for title, of_pass in zip(PASSES, zip(*results, strict=True), strict=True):
-            console.print(report(f"{name}: {title}", of_pass, peak))
+            console.print(report(f"{name}: {title}", of_pass))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,4 @@
-// Prints the float32 FLOP/s of a loop of independent multiply-adds, on the widest vectors that the
-// compiler may use. Usage: fma_peak THREADS
-#include <omp.h>
-
-#include <algorithm>
-#include <cstdio>
+// A loop of independent float32 multiply-adds, on the widest vectors that the compiler may use.
 #include <cstdlib>
 
 #if defined(__AVX512F__)
@@ -17,7 +12,7 @@ constexpr int kLanes = 4, kChains = 12;
 #endif
 using Vector = float __attribute__((vector_size(4 * kLanes)));
 
-constexpr long kSteps = 10'000'000;
+constexpr long kSteps = 2'000'000;
 volatile float opaque = 0.5f;
 
 void spin() {
@@ -35,14 +30,9 @@ void spin() {
   }
 }
 
-int main(int, char** arguments) {
-  const int threads = std::atoi(arguments[1]);
-  double best = 0;
-  for (int attempt = 0; attempt < 30; ++attempt) {
-    const double start = omp_get_wtime();
+// Returns the floating-point operations done.
+extern "C" double spin_on(int threads) {
 #pragma omp parallel num_threads(threads)
-    spin();
-    best = std::max(best, 2.0 * kLanes * kChains * kSteps * threads / (omp_get_wtime() - start));
-  }
-  std::printf("%.0f\n", best);
+  spin();
+  return 2.0 * kLanes * kChains * kSteps * threads;
 }

@@ -1,6 +1,7 @@
 """Measurements of the machine itself: its arithmetic peak, and the memory that a call takes."""
 
 import ctypes
+import functools
 import os
 import re
 import subprocess
@@ -11,14 +12,17 @@ from pathlib import Path
 import torch
 
 
-def cpu_fma_peak() -> float:
-    """float32 FLOP/s on torch's thread count."""
+@functools.cache
+def fma_loop() -> Callable[[], float]:
+    """A call that runs torch's CPU threads at their float32 peak, and returns the operations."""
     source = Path(__file__).with_name("fma_peak.cpp")
-    flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp"]
+    flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
     with tempfile.TemporaryDirectory() as folder:
-        program = Path(folder, "fma_peak")
-        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", program], check=True)
-        return float(subprocess.check_output([program, str(torch.get_num_threads())]))
+        library = Path(folder, "fma_peak.so")
+        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True)
+        spin_on = ctypes.CDLL(str(library)).spin_on
+    spin_on.restype = ctypes.c_double
+    return functools.partial(spin_on, torch.get_num_threads())
 
 
 def peak_memory(function: Callable[[], object], device: torch.device) -> int:

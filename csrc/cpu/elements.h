@@ -55,35 +55,41 @@ ATTNHEAD_INLINE void with_format(DType dtype, Action action) {
   }
 }
 
-// The first `count` lanes come from memory, and the others are zero.
+// The elements that one register covers: its first `count` lanes, or all of them.
+struct Run {
+  char* address;
+  int64_t stride;
+  int count;
+};
+
+// Lanes past the run's end are zero.
 template <typename A, typename Format>
-ATTNHEAD_INLINE Vector<A> load(const char* source, int64_t stride, int count) {
+ATTNHEAD_INLINE Vector<A> load(Run run) {
   using Stored = typename Format::Stored;
   Simd<Stored, kLanes<A>> stored;
-  if (count >= kLanes<A> && stride == sizeof(Stored)) {
-    std::memcpy(&stored, source, sizeof stored);
+  if (run.count >= kLanes<A> && run.stride == sizeof(Stored)) {
+    std::memcpy(&stored, run.address, sizeof stored);
   } else {
     Stored lanes[kLanes<A>] = {};
-    for (int lane = 0; lane < count && lane < kLanes<A>; ++lane) {
-      std::memcpy(lanes + lane, source + lane * stride, sizeof(Stored));
+    for (int lane = 0; lane < run.count && lane < kLanes<A>; ++lane) {
+      std::memcpy(lanes + lane, run.address + lane * run.stride, sizeof(Stored));
     }
     std::memcpy(&stored, lanes, sizeof stored);
   }
   return Format::widen(stored);
 }
 
-// Writes the first `count` lanes, or adds them to what is there.
 template <typename A, typename Format>
-ATTNHEAD_INLINE void store(Vector<A> x, char* target, int64_t stride, int count, bool accumulate) {
+ATTNHEAD_INLINE void store(Vector<A> x, Run run) {
   using Stored = typename Format::Stored;
-  const auto stored = Format::narrow(accumulate ? x + load<A, Format>(target, stride, count) : x);
-  if (count >= kLanes<A> && stride == sizeof(Stored)) {
-    std::memcpy(target, &stored, sizeof stored);
+  const auto stored = Format::narrow(x);
+  if (run.count >= kLanes<A> && run.stride == sizeof(Stored)) {
+    std::memcpy(run.address, &stored, sizeof stored);
   } else {
     Stored lanes[kLanes<A>];
     std::memcpy(lanes, &stored, sizeof stored);
-    for (int lane = 0; lane < count && lane < kLanes<A>; ++lane) {
-      std::memcpy(target + lane * stride, lanes + lane, sizeof(Stored));
+    for (int lane = 0; lane < run.count && lane < kLanes<A>; ++lane) {
+      std::memcpy(run.address + lane * run.stride, lanes + lane, sizeof(Stored));
     }
   }
 }

@@ -101,17 +101,17 @@ class BackwardWorker {
   }
 
   // In place: scores become P, and dO V^T becomes dS.
-  static void softmax_gradient(const Tile<A> scores, const Tile<A> grad, const Tile<A> state,
-                               const Tile<A> deltas) {
+  __attribute__((flatten, noinline)) static void softmax_gradient(const Tile<A> scores, const Tile<A> grad,
+                                                        const Tile<A> state, const Tile<A> deltas) {
     for (int query = 0; query < scores.columns; query += kLanes<A>) {
       const Vector<A> shift = state.vector(kShiftRow, query), delta = deltas.vector(0, query);
       const Vector<A> normalizer = softmax_normalizer(state.vector(kSumRow, query));
-#pragma GCC unroll 2
-      for (int key = 0; key < scores.rows; ++key) {
-        const Vector<A> weight = exp_nonpositive<A>(scores.vector(key, query) - shift) * normalizer;
-        scores.vector(key, query) = weight;
-        grad.vector(key, query) = weight * (grad.vector(key, query) - delta);
-      }
+      for_each_exp<A>(
+          scores.rows, [&](int key) { return scores.vector(key, query) - shift; },
+          [&](int key, Vector<A> weight) {
+            scores.vector(key, query) = weight *= normalizer;
+            grad.vector(key, query) = weight * (grad.vector(key, query) - delta);
+          });
     }
   }
 

@@ -9,27 +9,26 @@ namespace {
 // Turns one tile's scores into weights, and brings the running sums to the new maximum.
 // scores: [keys, queries]; state: [2, queries], maximum and sum; out: [value dim, queries].
 template <typename A>
-void update_softmax(const Tile<A> scores, const Tile<A> state, const Tile<A> out) {
+__attribute__((flatten, noinline)) void update_softmax(const Tile<A> scores, const Tile<A> state,
+                                             const Tile<A> out) {
   for (int query = 0; query < scores.columns; query += kLanes<A>) {
+    const auto score = [&](int key) -> Vector<A>& { return scores.vector(key, query); };
     const Vector<A> old_max = state.vector(kShiftRow, query);
-    Vector<A> new_max = old_max;
+    Vector<A> new_max = maximum(old_max, score(scores.rows - 1));
 #pragma GCC unroll 4
-    for (int key = 0; key < scores.rows; ++key) {
-      new_max = maximum(new_max, scores.vector(key, query));
+    for (int key = 1; key < scores.rows; key += 2) {
+      new_max = maximum(new_max, maximum(score(key - 1), score(key)));
     }
-    const Vector<A> shift = softmax_shift(new_max);
-    const Vector<A> shrink = exp_nonpositive<A>(old_max - shift);
+    const Vector<A> shift = softmax_shift(new_max), shrink = exp_of<A>(old_max - shift);
+#pragma GCC unroll 4
     for (int row = 0; row < out.rows; ++row) out.vector(row, query) *= shrink;
 
-    Vector<A> sum{};
-#pragma GCC unroll 2
-    for (int key = 0; key < scores.rows; ++key) {
-      Vector<A>& score = scores.vector(key, query);
-      score = exp_nonpositive<A>(score - shift);
-      sum += score;
-    }
+    const Vector<A> sum = for_each_exp<A>(
+        scores.rows, [&](int key) { return score(key) - shift; },
+        [&](int key, Vector<A> weight) { score(key) = weight; });
     state.vector(kShiftRow, query) = new_max;
-    state.vector(kSumRow, query) = multiply_add(state.vector(kSumRow, query), shrink, sum);
+    state.vector(kSumRow, query) =
+        multiply_add(state.vector(kSumRow, query), shrink, sum);
   }
 }
 

@@ -4,6 +4,7 @@
 // sum then need no work across lanes.
 #pragma once
 
+#include "cpu/exp.h"
 #include "cpu/multiply.h"
 #include "cpu/pack.h"
 

@@ -7,59 +7,70 @@
 namespace attnhead::cpu {
 namespace {
 
-// Such a matrix is moved in squares that are transposed in registers.
-template <typename Format>
-bool is_column_major(const Matrix& matrix) {
+// Calls move(register of the tile, the matrix's run for it) over a matrix of any strides.
+template <typename A, int64_t Size, typename Move>
+ATTNHEAD_INLINE void along_rows(const Matrix& matrix, const Tile<A> tile, Move move) {
+  const int whole = matrix.column_stride == Size ? tile.columns / kLanes<A> * kLanes<A> : 0;
+  for (int row = 0; row < tile.rows; ++row) {
+    char* const start = matrix.address(row, 0);
+#pragma GCC unroll 2
+    for (int column = 0; column < whole; column += kLanes<A>) {
+      move(tile.vector(row, column), Run{start + column * Size, Size, kLanes<A>});
+    }
+    for (int column = whole; column < tile.columns; column += kLanes<A>) {
+      move(tile.vector(row, column),
+           Run{matrix.address(row, column), matrix.column_stride, tile.columns - column});
+    }
+  }
+}
+
+// Covers the whole squares of a column-major matrix with move_square(row, column), which transposes
+// in registers. What is left, or all of any other matrix, goes to `along_rows`.
+template <typename A, int64_t Size, typename Move, typename MoveSquare>
+ATTNHEAD_INLINE void cover(const Matrix& matrix, const Tile<A> tile, Move move,
+                           MoveSquare move_square) {
+  const bool column_major = matrix.row_stride == Size && matrix.column_stride != Size;
+  const int rows = column_major ? tile.rows / kLanes<A> * kLanes<A> : 0;
+  const int columns = tile.columns / kLanes<A> * kLanes<A>;
+  for (int column = 0; column < columns; column += kLanes<A>) {
+    for (int row = 0; row < rows; row += kLanes<A>) move_square(row, column);
+  }
+  const Range rest[2][2] = {{{0, rows}, {columns, tile.columns}},
+                            {{rows, tile.rows}, {0, tile.columns}}};
+  for (const auto& [down, across] : rest) {
+    along_rows<A, Size>(matrix.block(down, across), tile.slice_rows(down).slice_columns(across),
+                        move);
+  }
+}
+
+template <typename A, typename Format>
+__attribute__((flatten, noinline)) void pack_as(const Matrix source, const Tile<A> tile,
+                                                const A scale) {
   constexpr int64_t kSize = sizeof(typename Format::Stored);
-  return matrix.row_stride == kSize && matrix.column_stride != kSize && matrix.rows > 1;
+  const auto move = [=](Vector<A>& x, Run run) { x = scale * load<A, Format>(run); };
+  cover<A, kSize>(source, tile, move, [=](int row, int column) {
+    Vector<A> square[kLanes<A>];
+    unrolled<kLanes<A>>(
+        [&](int i) { move(square[i], {source.address(row, column + i), kSize, kLanes<A>}); });
+    transpose<A>(square);
+    unrolled<kLanes<A>>([&](int i) { tile.vector(row + i, column) = square[i]; });
+  });
 }
 
 template <typename A, typename Format>
-void pack_as(const Matrix source, const Tile<A> tile, const A scale) {
-  if (!is_column_major<Format>(source)) {
-    return tile.for_each([=](Vector<A>& x, int row, int column) {
-      x = scale *
-          load<A, Format>(source.address(row, column), source.column_stride, tile.columns - column);
-    });
-  }
-  for (int column = 0; column < tile.columns; column += kLanes<A>) {
-    for (int row = 0; row < tile.rows; row += kLanes<A>) {
-      Vector<A> square[kLanes<A>];
-      for (int lane = 0; lane < kLanes<A>; ++lane) {
-        square[lane] = column + lane < tile.columns
-                           ? scale * load<A, Format>(source.address(row, column + lane),
-                                                     source.row_stride, tile.rows - row)
-                           : Vector<A>{};
-      }
-      transpose<A>(square);
-      for (int lane = 0; lane < kLanes<A>; ++lane) {
-        if (row + lane < tile.rows) tile.vector(row + lane, column) = square[lane];
-      }
-    }
-  }
-}
-
-template <typename A, typename Format>
-void unpack_as(const Tile<A> tile, const Matrix target, const A scale, const bool accumulate) {
-  if (!is_column_major<Format>(target)) {
-    return tile.for_each([=](Vector<A>& x, int row, int column) {
-      store<A, Format>(scale * x, target.address(row, column), target.column_stride,
-                       tile.columns - column, accumulate);
-    });
-  }
-  for (int column = 0; column < tile.columns; column += kLanes<A>) {
-    for (int row = 0; row < tile.rows; row += kLanes<A>) {
-      Vector<A> square[kLanes<A>];
-      for (int lane = 0; lane < kLanes<A>; ++lane) {
-        square[lane] = row + lane < tile.rows ? tile.vector(row + lane, column) : Vector<A>{};
-      }
-      transpose<A>(square);
-      for (int lane = 0; lane < std::min(kLanes<A>, tile.columns - column); ++lane) {
-        store<A, Format>(scale * square[lane], target.address(row, column + lane),
-                         target.row_stride, tile.rows - row, accumulate);
-      }
-    }
-  }
+__attribute__((flatten, noinline)) void unpack_as(const Tile<A> tile, const Matrix target,
+                                                  const A scale, const bool accumulate) {
+  constexpr int64_t kSize = sizeof(typename Format::Stored);
+  const auto move = [=](Vector<A> x, Run run) {
+    store<A, Format>(accumulate ? scale * x + load<A, Format>(run) : scale * x, run);
+  };
+  cover<A, kSize>(target, tile, move, [=](int row, int column) {
+    Vector<A> square[kLanes<A>];
+    unrolled<kLanes<A>>([&](int i) { square[i] = tile.vector(row + i, column); });
+    transpose<A>(square);
+    unrolled<kLanes<A>>(
+        [&](int i) { move(square[i], {target.address(row, column + i), kSize, kLanes<A>}); });
+  });
 }
 
 // Returns scale * source as a tile in `scratch`, with zeros in the padding lanes.

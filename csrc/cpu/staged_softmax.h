@@ -1,6 +1,7 @@
 // Masked softmax over whole rows, and its gradient. Keys lie on the vector lanes.
 #pragma once
 
+#include "cpu/exp.h"
 #include "cpu/pack.h"
 
 namespace attnhead::cpu {
@@ -67,13 +68,16 @@ class SoftmaxWorker {
   }
 
  private:
-  static void softmax(const Tile<A> row) {
+  __attribute__((flatten)) static void softmax(const Tile<A> row) {
     Vector<A> largest = broadcast<A>(-INFINITY);
     row.for_each([&](Vector<A>& x, int, int) { largest = maximum(largest, x); });
     const A shift = softmax_shift(max_of_lanes<A>(largest));
-    const A normalizer = softmax_normalizer(sum_along_row<A>(row.columns, [=](int column) {
-      return row.vector(0, column) = exp_nonpositive<A>(row.vector(0, column) - shift);
-    }));
+    const auto nth = [&](int index) -> Vector<A>& { return row.vector(0, index * kLanes<A>); };
+    for_each_exp<A>(
+        ceil_div(row.columns, kLanes<A>), [&](int index) { return nth(index) - shift; },
+        [&](int index, Vector<A> weight) { nth(index) = weight; });
+    const A normalizer = softmax_normalizer(
+        sum_along_row<A>(row.columns, [=](int column) { return row.vector(0, column); }));
     row.for_each([=](Vector<A>& x, int, int) { x *= normalizer; });
   }
 

@@ -18,6 +18,13 @@ using Integer = std::conditional_t<sizeof(A) == 4, int32_t, int64_t>;
 template <typename A>
 using Integers = Simd<Integer<A>, kLanes<A>>;
 
+// Calls action(0) to action(Count - 1), unrolled, so that small arrays stay in registers.
+template <int Count, typename Action>
+ATTNHEAD_INLINE void unrolled(Action action) {
+#pragma GCC unroll 16
+  for (int index = 0; index < Count; ++index) action(index);
+}
+
 template <typename A>
 ATTNHEAD_INLINE Vector<A> broadcast(A value) {
   return value - Vector<A>{};  // x - 0 is x for every x, so only the broadcast is left
@@ -30,6 +37,7 @@ ATTNHEAD_INLINE Integers<A> lane_indices() {
   return indices;
 }
 
+// Gives b if either is NaN. An instruction set may overload this with one that does the same.
 template <typename V>
 ATTNHEAD_INLINE V maximum(V a, V b) {
   return a > b ? a : b;
@@ -47,44 +55,6 @@ ATTNHEAD_INLINE A sum_of_lanes(Vector<A> x) {
   A sum = x[0];
   for (int lane = 1; lane < kLanes<A>; ++lane) sum += x[lane];
   return sum;
-}
-
-// Coefficients of e^r for |r| <= ln(2) / 2, highest power first. For float they are a minimax fit
-// with a relative error of 9.2e-8; for double, the Taylor series.
-template <typename A>
-struct ExpSeries;
-template <>
-struct ExpSeries<float> {
-  static constexpr float kTerms[] = {0.0082903197f, 0.041897949f, 0.16667636f,
-                                     0.49999151f,   0.99999970f,  1.0f};
-};
-template <>
-struct ExpSeries<double> {
-  static constexpr double kTerms[] = {
-      1. / 479001600, 1. / 39916800, 1. / 3628800, 1. / 362880, 1. / 40320, 1. / 5040, 1. / 720,
-      1. / 120,       1. / 24,       1. / 6,       1. / 2,      1.,         1.};
-};
-
-// e^x for x <= 0. Exactly 1 at 0, and 0 where the result would be subnormal. NaN stays NaN.
-template <typename A>
-ATTNHEAD_INLINE Vector<A> exp_nonpositive(Vector<A> x) {
-  using Limits = std::numeric_limits<A>;
-  using Bits = Simd<std::make_unsigned_t<Integer<A>>, kLanes<A>>;
-  constexpr int kFractionBits = Limits::digits - 1, kBias = Limits::max_exponent - 1;
-  constexpr A kLn2 = 0.6931471805599453, kLog2E = 1.4426950408889634;
-  // x = n ln(2) + r. Adding this rounds to n, and leaves n + bias in the low bits.
-  constexpr A kRounder = A(3) * (int64_t{1} << (kFractionBits - 1)) + kBias;
-
-  const Vector<A> rounded = multiply_add(x, broadcast(kLog2E), broadcast(kRounder));
-  const Vector<A> r = multiply_add(rounded - kRounder, broadcast(-kLn2), x);
-  constexpr int kCount = sizeof(ExpSeries<A>::kTerms) / sizeof(A);
-  Vector<A> series = broadcast(ExpSeries<A>::kTerms[0]);
-#pragma GCC unroll 16
-  for (int term = 1; term < kCount; ++term) {
-    series = multiply_add(series, r, broadcast(ExpSeries<A>::kTerms[term]));
-  }
-  const Vector<A> two_to_the_n = (Vector<A>)((Bits)rounded << kFractionBits);
-  return x < (2 - kBias) * kLn2 ? Vector<A>{} : series * two_to_the_n;
 }
 
 // Lanes of a and b, numbered in a row, picked by constants.

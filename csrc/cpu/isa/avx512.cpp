@@ -18,8 +18,12 @@ using Halves = Simd<uint16_t, 16>;
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
-inline Floats from_float16(Halves bits) { return _mm512_cvtph_ps((__m256i)bits); }
-inline Halves to_float16(Floats x) { return (Halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+// The unmasked forms of these three make GCC 12 warn about its own header.
+inline Floats maximum(Floats a, Floats b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+inline Floats from_float16(Halves bits) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)bits); }
+inline Halves to_float16(Floats x) {
+  return (Halves)_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT);
+}
 
 }  // namespace
 }  // namespace attnhead::cpu

@@ -1,0 +1,34 @@
+import pytest
+import torch
+
+from targets import TARGETS
+
+
+def pytest_generate_tests(metafunc):
+    chosen = any(
+        mark.args[0] == "target" for mark in metafunc.definition.iter_markers("parametrize")
+    )
+    if "target" in metafunc.fixturenames and not chosen:
+        metafunc.parametrize("target", TARGETS, indirect=True, ids=str)
+
+
+def pytest_report_header():
+    return f"targets: {', '.join(str(getattr(t, 'values', [t])[0]) for t in TARGETS)}"
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def target(request, monkeypatch):
+    """Also fills the kernels' outputs with NaN first, so that an unwritten element shows."""
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(*arguments, **options):
+        return new_empty(*arguments, **options).fill_(torch.nan)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+    with request.param.activate():
+        yield request.param
