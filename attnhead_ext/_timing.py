@@ -17,6 +17,7 @@ def time_interleaved(
 
     def sample(function: Callable[[], object], calls: int) -> float:
         wait = torch.get_device_module(device).synchronize
+        function()  # untimed, so that it does not pay for the cache and heap that another left
         wait(device)
         start = time.perf_counter()
         for _ in range(calls):
@@ -24,8 +25,6 @@ def time_interleaved(
         wait(device)
         return (time.perf_counter() - start) / calls
 
-    for function in functions:
-        function()
     calls = [int(_SHORTEST_SAMPLE / sample(function, 1)) + 1 for function in functions]
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + seconds

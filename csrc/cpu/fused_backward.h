@@ -61,7 +61,7 @@ class BackwardWorker {
       const auto theirs = [&](const Tensor& x) {
         return x.matrix(batch, kv_head).slice_rows(keys);
       };
-      const Tile<A> k = scorer_.load_keys(keys), v = pack(theirs(p_.v), v_);
+      const Tile<A> k = scorer_.load_keys(keys), v = left_tile(theirs(p_.v), v_);
       const Tile<A> pattern = pattern_.tile(keys.size(), queries.size());
       const Tile<A> grad_scores = grad_scores_.tile(keys.size(), queries.size());
 
@@ -93,16 +93,17 @@ class BackwardWorker {
     return dots;
   }
 
-  // Zeroes the other rows, which `add_over_queries` may read.
+  // The other rows become zero, because `add_over_queries` may read them.
   static Tile<A> visible_part(Tile<A> tile, Range rows) {
-    tile.slice_rows({0, rows.begin}).fill(0);
-    tile.slice_rows({rows.end, tile.rows}).fill(0);
+    if (rows.size() < tile.rows) tile.fill(0);
     return tile.slice_rows(rows);
   }
 
   // In place: scores become P, and dO V^T becomes dS.
-  __attribute__((flatten, noinline)) static void softmax_gradient(const Tile<A> scores, const Tile<A> grad,
-                                                        const Tile<A> state, const Tile<A> deltas) {
+  __attribute__((flatten, noinline)) static void softmax_gradient(const Tile<A> scores,
+                                                                  const Tile<A> grad,
+                                                                  const Tile<A> state,
+                                                                  const Tile<A> deltas) {
     for (int query = 0; query < scores.columns; query += kLanes<A>) {
       const Vector<A> shift = state.vector(kShiftRow, query), delta = deltas.vector(0, query);
       const Vector<A> normalizer = softmax_normalizer(state.vector(kSumRow, query));
@@ -119,14 +120,15 @@ class BackwardWorker {
   // in bands of keys, each with only the queries that see it.
   void add_over_queries(Tile<A> weights, Tile<A> rows, Range queries, Range keys,
                         const Matrix& target) const {
-    const Tile<A> sums = sums_.tile(keys.size(), rows.columns);
+    const auto direct = in_place<A, Vector<A>>(target);
+    const Tile<A> sums = direct.value_or(sums_.tile(keys.size(), rows.columns));
     const int band_size = p_.visible.on_edge(queries, keys) ? 2 * kBlockRows : kKeyTile;
     for (const Range band : Tiles{keys, band_size}) {
       const Range seeing = p_.visible.queries_seeing(band).clipped(queries).within(queries);
       multiply(as_is(weights.slice_rows(band.within(keys)).slice_columns(seeing)),
-               rows.slice_rows(seeing), sums.slice_rows(band.within(keys)));
+               rows.slice_rows(seeing), sums.slice_rows(band.within(keys)), direct.has_value());
     }
-    unpack<A>(sums, target, 1, true);
+    if (!direct) unpack<A>(sums, target, 1, true);
   }
 
   const AttentionBackwardParams& p_;

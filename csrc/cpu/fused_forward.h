@@ -10,15 +10,17 @@ namespace {
 // scores: [keys, queries]; state: [2, queries], maximum and sum; out: [value dim, queries].
 template <typename A>
 __attribute__((flatten, noinline)) void update_softmax(const Tile<A> scores, const Tile<A> state,
-                                             const Tile<A> out) {
+                                                       const Tile<A> out) {
   for (int query = 0; query < scores.columns; query += kLanes<A>) {
     const auto score = [&](int key) -> Vector<A>& { return scores.vector(key, query); };
     const Vector<A> old_max = state.vector(kShiftRow, query);
-    Vector<A> new_max = maximum(old_max, score(scores.rows - 1));
-#pragma GCC unroll 4
-    for (int key = 1; key < scores.rows; key += 2) {
-      new_max = maximum(new_max, maximum(score(key - 1), score(key)));
+    Vector<A> new_max = old_max;
+    int key = 0;
+    for (; key + 4 <= scores.rows; key += 4) {  // as a tree: one chain would wait on itself
+      new_max = maximum(new_max, maximum(maximum(score(key), score(key + 1)),
+                                         maximum(score(key + 2), score(key + 3))));
     }
+    for (; key < scores.rows; ++key) new_max = maximum(new_max, score(key));
     const Vector<A> shift = softmax_shift(new_max), shrink = exp_of<A>(old_max - shift);
 #pragma GCC unroll 4
     for (int row = 0; row < out.rows; ++row) out.vector(row, query) *= shrink;
@@ -27,8 +29,7 @@ __attribute__((flatten, noinline)) void update_softmax(const Tile<A> scores, con
         scores.rows, [&](int key) { return score(key) - shift; },
         [&](int key, Vector<A> weight) { score(key) = weight; });
     state.vector(kShiftRow, query) = new_max;
-    state.vector(kSumRow, query) =
-        multiply_add(state.vector(kSumRow, query), shrink, sum);
+    state.vector(kSumRow, query) = multiply_add(state.vector(kSumRow, query), shrink, sum);
   }
 }
 
@@ -36,10 +37,12 @@ __attribute__((flatten, noinline)) void update_softmax(const Tile<A> scores, con
 template <typename A>
 class ForwardWorker {
  public:
-  // Large tiles spread the cost of packing K and V; small ones keep all threads busy.
+  // Large tiles read K and V fewer times. Small ones leave threads less idle at the end.
   static int query_tile(const AttentionParams& p, int threads) {
     int size = 256;
-    while (size > kPanel<A> && (size / 2 >= p.q.rows || tasks(p, size) < 4 * threads)) size /= 2;
+    while (size > kPanel<A> && (size / 2 >= p.q.rows || tasks(p, size) < threads * size / 8)) {
+      size /= 2;
+    }
     return size;
   }
 
@@ -73,7 +76,7 @@ class ForwardWorker {
 
     for (const Range keys : Tiles{p_.visible.keys_seen_by(queries), kKeyTile}) {
       scorer_.load_keys(keys);
-      const Tile<A> v = pack(values.slice_rows(keys), v_);
+      const Tile<A> v = left_tile(values.slice_rows(keys), v_);
       for (const Range panel : Tiles{queries, kPanel<A>}) {
         const Range seen = p_.visible.keys_seen_by(panel).clipped(keys);
         if (seen.empty()) continue;

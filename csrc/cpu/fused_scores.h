@@ -32,7 +32,7 @@ class Scorer {
   // Returns the keys as [keys, dim].
   Tile<A> load_keys(Range keys) {
     keys_ = keys;
-    return k_ = pack(all_keys_.slice_rows(keys), k_scratch_);
+    return k_ = left_tile(all_keys_.slice_rows(keys), k_scratch_);
   }
 
   // Scaled and masked scores of some of the loaded keys, for one panel of the loaded queries.

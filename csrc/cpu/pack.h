@@ -82,6 +82,26 @@ Tile<A> pack(const Matrix& source, const Scratch<A>& scratch, A scale = 1) {
   return tile;
 }
 
+// The caller's own memory as a tile, if it is dense, of type A, and has rows of whole aligned
+// `Unit`s. Rows further apart are better packed: they would crowd into few of the cache's sets.
+template <typename A, typename Unit>
+std::optional<Tile<A>> in_place(const Matrix& matrix) {
+  const bool dense = matrix.column_stride == sizeof(A) &&
+                     matrix.row_stride == matrix.columns * matrix.column_stride;
+  const bool aligned =
+      (reinterpret_cast<uintptr_t>(matrix.data) | matrix.row_stride) % sizeof(Unit) == 0;
+  const DType own_dtype = std::is_same_v<A, float> ? DType::kFloat32 : DType::kFloat64;
+  if (!dense || !aligned || matrix.dtype != own_dtype) return std::nullopt;
+  return Tile<A>{reinterpret_cast<A*>(matrix.data), matrix.columns, matrix.rows, matrix.columns};
+}
+
+// A tile that serves only as a product's left operand, and so need not be made of registers.
+template <typename A>
+Tile<A> left_tile(const Matrix& source, const Scratch<A>& scratch) {
+  const auto tile = in_place<A, A>(source);
+  return tile ? *tile : pack(source, scratch);
+}
+
 // target = scale * tile, or += with `accumulate`.
 template <typename A>
 void unpack(Tile<A> tile, const Matrix& target, A scale = 1, bool accumulate = false) {

@@ -1,21 +1,41 @@
 #include "cpu/parallel.h"
 
+#include <algorithm>
 #include <exception>
+#include <vector>
 
 namespace attnhead::cpu {
 
+bool TaskQueue::take(int64_t& task) {
+  for (; used_up_ < run_count_; ++used_up_) {
+    Run& run = runs_[(own_ + used_up_) % run_count_];
+    task = run.next.fetch_add(1, std::memory_order_relaxed);
+    if (task < run.end) return true;
+  }
+  return false;
+}
+
 void run_workers(int threads, int64_t tasks, const std::function<void(TaskQueue&)>& worker) {
   if (tasks == 0) return;
-  TaskQueue queue(tasks);
-  if (threads == 1 || tasks == 1) return worker(queue);
+  const int run_count = std::min<int64_t>(threads, tasks);
+  std::vector<TaskQueue::Run> runs(run_count);
+  for (int i = 0; i < run_count; ++i) {
+    runs[i].next = i == 0 ? 0 : runs[i - 1].end;
+    runs[i].end = runs[i].next + (tasks + i) / run_count;
+  }
+  const auto work = [&](int own) {
+    TaskQueue queue(runs.data(), run_count, own);
+    worker(queue);
+  };
+  if (run_count == 1) return work(0);
 
   // The team keeps torch's size even for few tasks: libgomp ends and restarts threads when the
   // size changes. The extra threads allocate nothing.
-  std::atomic<int64_t> started{0};
+  std::atomic<int> started{0};
   std::exception_ptr failure;
 #pragma omp parallel num_threads(threads)
   try {
-    if (started++ < tasks) worker(queue);
+    if (const int own = started++; own < run_count) work(own);
   } catch (...) {
 #pragma omp critical(attnhead_failure)
     failure = std::current_exception();

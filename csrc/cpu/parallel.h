@@ -7,19 +7,23 @@
 
 namespace attnhead::cpu {
 
-// Hands out 0, 1, ..., count - 1, each to whichever thread asks next.
+// One thread's way through the tasks 0 to count - 1. Each thread has a run of neighbouring tasks,
+// which share memory and can be prefetched. When that is used up, it helps with the others' runs.
 class TaskQueue {
  public:
-  explicit TaskQueue(int64_t count) : count_(count) {}
+  struct alignas(64) Run {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
 
-  bool take(int64_t& task) {
-    task = next_.fetch_add(1, std::memory_order_relaxed);
-    return task < count_;
-  }
+  TaskQueue(Run* runs, int run_count, int own) : runs_(runs), run_count_(run_count), own_(own) {}
+
+  bool take(int64_t& task);
 
  private:
-  const int64_t count_;
-  std::atomic<int64_t> next_{0};
+  Run* const runs_;
+  const int run_count_, own_;
+  int used_up_ = 0;
 };
 
 // Calls `worker` on up to `threads` threads, and rethrows what any of them throws.
