@@ -44,42 +44,69 @@ class BackwardWorker {
   }
 
  private:
-  // A name ending in _t is transposed, with queries on the lanes.
+  // What backward keeps of one tile of queries. A name ending in _t has the queries on the lanes.
+  struct QueryTile {
+    Range queries;
+    Tile<A> grad_out_t, state, delta;
+  };
+
   void run_query_tile(int64_t batch, int head, int kv_head, Range queries, int key_hand) {
     const auto mine = [&](const Tensor& x) { return x.matrix(batch, head).slice_rows(queries); };
     scorer_.load_queries(batch, head, queries);
     const Tile<A> q = pack<A>(mine(p_.q), q_, p_.scale);
     const Tile<A> grad_out = pack(mine(p_.grad_out), grad_out_);
     const Tile<A> grad_out_t = pack(mine(p_.grad_out).transposed(), grad_out_t_);
-    const Tile<A> state = pack(mine(p_.row_state).transposed(), state_);
-    const Tile<A> delta = row_dots(pack(mine(p_.out).transposed(), grad_q_t_), grad_out_t);
+    const QueryTile tile{queries, grad_out_t, pack(mine(p_.row_state).transposed(), state_),
+                         row_dots(pack(mine(p_.out).transposed(), grad_q_t_), grad_out_t)};
+    const Matrix values = p_.v.matrix(batch, kv_head);
+    if constexpr (std::is_same_v<A, double>) refine_delta(tile, values);
     const Tile<A> grad_q_t = grad_q_t_.tile(p_.q.columns, queries.size());
     grad_q_t.fill(0);
 
     for (const Range keys : Tiles{p_.visible.keys_seen_by(queries), kKeyTile}) {
       if (round_.hand_of(keys.begin / kKeyTile) != key_hand) continue;
-      const auto theirs = [&](const Tensor& x) {
-        return x.matrix(batch, kv_head).slice_rows(keys);
-      };
-      const Tile<A> k = scorer_.load_keys(keys), v = left_tile(theirs(p_.v), v_);
-      const Tile<A> pattern = pattern_.tile(keys.size(), queries.size());
-      const Tile<A> grad_scores = grad_scores_.tile(keys.size(), queries.size());
-
-      for (const Range panel : Tiles{queries, kPanel<A>}) {
-        const Range seen = p_.visible.keys_seen_by(panel).clipped(keys);
-        const Range lanes = panel.within(queries), rows = seen.within(keys);
-        const Tile<A> p = visible_part(pattern.slice_columns(lanes), rows);
-        const Tile<A> ds = visible_part(grad_scores.slice_columns(lanes), rows);
-        if (seen.empty()) continue;
-        scorer_.compute(seen, panel, p);
-        multiply(as_is(v.slice_rows(rows)), grad_out_t.slice_columns(lanes), ds);
-        softmax_gradient(p, ds, state.slice_columns(lanes), delta.slice_columns(lanes));
-        multiply_onto(transposed(k.slice_rows(rows)), ds, grad_q_t.slice_columns(lanes));
-      }
-      add_over_queries(pattern, grad_out, queries, keys, theirs(p_.grad_v));
-      add_over_queries(grad_scores, q, queries, keys, theirs(p_.grad_k));
+      score_gradients(tile, values, keys, [&](Tile<A> k, Tile<A> ds, Range lanes) {
+        multiply_onto(transposed(k), ds, grad_q_t.slice_columns(lanes));
+      });
+      add_over_queries(pattern_, grad_out, queries, keys, p_.grad_v.matrix(batch, kv_head));
+      add_over_queries(grad_scores_, q, queries, keys, p_.grad_k.matrix(batch, kv_head));
     }
     unpack<A>(grad_q_t, mine(p_.grad_q).transposed(), p_.scale, true);
+  }
+
+  // Leaves P and dS for these keys in pattern_ and grad_scores_. While each panel's dS is still in
+  // the cache, calls use(the keys that it sees, its dS, its lanes).
+  template <typename Use>
+  void score_gradients(const QueryTile& tile, const Matrix& values, Range keys, Use use) {
+    const Tile<A> k = scorer_.load_keys(keys), v = left_tile(values.slice_rows(keys), v_);
+    const Tile<A> pattern = pattern_.tile(keys.size(), tile.queries.size());
+    const Tile<A> grad_scores = grad_scores_.tile(keys.size(), tile.queries.size());
+    for (const Range panel : Tiles{tile.queries, kPanel<A>}) {
+      const Range seen = p_.visible.keys_seen_by(panel).clipped(keys);
+      const Range lanes = panel.within(tile.queries), rows = seen.within(keys);
+      const Tile<A> p = visible_part(pattern.slice_columns(lanes), rows);
+      const Tile<A> ds = visible_part(grad_scores.slice_columns(lanes), rows);
+      if (seen.empty()) continue;
+      scorer_.compute(seen, panel, p);
+      multiply(as_is(v.slice_rows(rows)), tile.grad_out_t.slice_columns(lanes), ds);
+      softmax_gradient(p, ds, tile.state.slice_columns(lanes), tile.delta.slice_columns(lanes));
+      use(k.slice_rows(rows), ds, lanes);
+    }
+  }
+
+  // Each row of dS must sum to zero, so what it does sum to is the error that the rounded O left in
+  // delta. Where queries repeat, those errors add up in dK. float64 is used for its accuracy, so it
+  // pays for a pass that removes them.
+  void refine_delta(const QueryTile& tile, const Matrix& values) {
+    const Tile<A> errors = grad_q_t_.tile(1, tile.queries.size());
+    errors.fill(0);
+    for (const Range keys : Tiles{p_.visible.keys_seen_by(tile.queries), kKeyTile}) {
+      score_gradients(tile, values, keys, [&](Tile<A>, Tile<A> ds, Range lanes) {
+        ds.for_each(
+            [&](Vector<A>& x, int, int lane) { errors.vector(0, lanes.begin + lane) += x; });
+      });
+    }
+    tile.delta.for_each([&](Vector<A>& delta, int, int lane) { delta += errors.vector(0, lane); });
   }
 
   // Sums in the order that `multiply` does. When one key has all the weight, delta then equals
@@ -116,10 +143,12 @@ class BackwardWorker {
     }
   }
 
-  // target [keys, dim] += weights [keys, queries] @ rows [queries, dim]. On the causal edge it goes
-  // in bands of keys, each with only the queries that see it.
-  void add_over_queries(Tile<A> weights, Tile<A> rows, Range queries, Range keys,
-                        const Matrix& target) const {
+  // grad[keys] += weights [keys, queries] @ rows [queries, dim]. On the causal edge it goes in
+  // bands of keys, each with only the queries that see it.
+  void add_over_queries(const Scratch<A>& weight_scratch, Tile<A> rows, Range queries, Range keys,
+                        const Matrix& grad) const {
+    const Tile<A> weights = weight_scratch.tile(keys.size(), queries.size());
+    const Matrix target = grad.slice_rows(keys);
     const auto direct = in_place<A, Vector<A>>(target);
     const Tile<A> sums = direct.value_or(sums_.tile(keys.size(), rows.columns));
     const int band_size = p_.visible.on_edge(queries, keys) ? 2 * kBlockRows : kKeyTile;
@@ -137,7 +166,7 @@ class BackwardWorker {
   Scorer<A> scorer_;
   const Scratch<A> q_{most_queries_, p_.q.columns}, grad_out_{most_queries_, p_.v.columns};
   const Scratch<A> grad_out_t_{p_.v.columns, most_queries_};
-  const Scratch<A> grad_q_t_{most_dims_, most_queries_};  // holds O first, for delta
+  const Scratch<A> grad_q_t_{std::max(most_dims_, 1), most_queries_};  // lent first, for delta
   const Scratch<A> state_{2, most_queries_}, delta_{1, most_queries_};
   const Scratch<A> v_{most_keys_, p_.v.columns}, sums_{most_keys_, most_dims_};
   const Scratch<A> pattern_{most_keys_, most_queries_}, grad_scores_{most_keys_, most_queries_};
