@@ -12,6 +12,14 @@ constexpr bool kHasTensorCores = false;
 constexpr bool kHasTensorCores = true;
 #endif
 
+// threadIdx.x, read anew at each call. What is computed from it then stays inside a loop, and does
+// not hold registers throughout it.
+__device__ __forceinline__ unsigned fresh_thread_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 __device__ __forceinline__ unsigned shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }

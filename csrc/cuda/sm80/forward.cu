@@ -8,9 +8,11 @@ namespace {
 
 template <typename V>
 struct ForwardTiles {
-  static constexpr int kQueries = V::kDim <= 128 ? 128 : 64, kKeys = 64;
+  static constexpr int kQueries = V::kDim <= 128 ? 128 : 64;
   // 32 queries a warp halve the reads of K and V from shared memory, where registers allow it.
-  static constexpr int kWarpQueries = V::kDim <= (V::kMasked ? 64 : 128) ? 32 : 16;
+  static constexpr int kWarpQueries = V::kDim <= 128 && !V::kMasked ? 32 : 16;
+  // Beside a 32 x 128 output, a warp's scores for 64 keys would spill.
+  static constexpr int kKeys = kWarpQueries == 32 && V::kDim == 128 ? 32 : 64;
   static constexpr int kWarps = kQueries / kWarpQueries, kThreads = kWarps * kWarpSize;
 
   using Scores = RegisterTile<kQueries, kKeys, kWarps, 1>;

@@ -50,7 +50,8 @@ template <typename Tile, int Threads, typename Action>
 __device__ __forceinline__ void for_each_chunk(const Matrix& matrix, int first_row, Action action) {
   constexpr int kChunksPerRow = Tile::kColumns / kChunk, kRowsPerPass = Threads / kChunksPerRow;
   static_assert(Threads % kChunksPerRow == 0 && Tile::kRows % kRowsPerPass == 0);
-  const int row = threadIdx.x / kChunksPerRow, column = threadIdx.x % kChunksPerRow * kChunk;
+  const unsigned thread = ptx::fresh_thread_index();
+  const int row = thread / kChunksPerRow, column = thread % kChunksPerRow * kChunk;
   const int rows_left = column < matrix.columns ? matrix.rows - first_row - row : 0;
   char* address = matrix.data + (first_row + row) * matrix.row_stride + 2 * column;
 #pragma unroll
