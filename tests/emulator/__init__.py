@@ -3,6 +3,7 @@
 import functools
 import os
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -31,16 +32,66 @@ def load():
     return _built()
 
 
+def _prepare(architecture, order):
+    module = load()
+    module.set_order(getattr(module.Order, order))
+    return module, module.device_number(architecture)
+
+
 @contextmanager
 def emulating(architecture, order="random"):
     """Sends CPU tensors to the CUDA back end, on an emulated GPU of that architecture."""
-    module = load()
-    device = module.device_number(architecture)
-    module.set_order(getattr(module.Order, order))
+    module, device = _prepare(architecture, order)
 
     def backend_for(_tensor):
         cuda = module.Cuda(device, 0)
         return _backend.Backend(cuda, cuda, lambda x: module.on_device(to_dlpack(x), device))
 
     with mock.patch.object(_backend, "backend_for", backend_for):
-        yield module
+        yield
+
+
+def launch_ptx(
+    ptx,
+    parameters=(),
+    tensors=(),
+    *,
+    architecture=90,
+    order="forward",
+    grid=(1, 1, 1),
+    threads=32,
+    shared_bytes=0,
+):
+    """Runs any kernel. `parameters` holds each one's bytes, and it may touch only `tensors`."""
+    module, device = _prepare(architecture, order)
+    reachable = [module.on_device(to_dlpack(tensor), device) for tensor in tensors]
+    module.launch_ptx(ptx, device, grid, threads, shared_bytes, parameters)
+    del reachable
+
+
+@functools.cache
+def kernel_ptx(architecture):
+    """The PTX that a GPU of this architecture gets for each of our kernels, by mangled name."""
+    return load().kernel_ptx(load().device_number(architecture))
+
+
+@contextmanager
+def replacing(kernel, ptx):
+    """Launches of one of our kernels run this PTX instead."""
+    load().replace_ptx({kernel: ptx})
+    try:
+        yield
+    finally:
+        load().replace_ptx({})
+
+
+@contextmanager
+def counting():
+    """Yields a list. On leaving, it holds each launch's kernel, sizes and counts (see tally.h)."""
+    launches = []
+    load().set_counting(True)
+    try:
+        yield launches
+    finally:
+        load().set_counting(False)
+        launches += [SimpleNamespace(**launch) for launch in load().take_launched()]

@@ -16,7 +16,8 @@ HERE = Path(__file__).resolve().parent
 FOLDER = toolchain.CSRC.parent / "build" / "emulator"
 
 # The PTX that the shipped machine code is assembled from, left as text.
-PTX_FLAGS = ["--no-compress", *(f"-gencode=arch=compute_{n},code=compute_{n}" for n in (75, 80))]
+PTX_FLAGS = ["--no-compress"]
+PTX_FLAGS += [f"-gencode=arch=compute_{n},code=compute_{n}" for n in ("75", "80", "90a")]
 EMULATOR_FLAGS = ["-std=c++20", "-O3", "-march=native", "-fwrapv", "-fno-strict-aliasing", "-Wall"]
 # Without -Bsymbolic, the real runtime that torch loads would take the stand-ins' place.
 LINK_FLAGS = ["-shared", "-fopenmp", "-Wl,-Bsymbolic"]
@@ -58,7 +59,7 @@ def build(cuda):
         plan.build(library.name, "link", objects)
 
     jobs = ["-j", os.environ["MAX_JOBS"]] if "MAX_JOBS" in os.environ else []
-    subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-C", FOLDER, *jobs], check=True)
+    subprocess.run([Path(ninja.BIN_DIR, "ninja"), "--quiet", "-C", FOLDER, *jobs], check=True)
     spec = importlib.util.spec_from_file_location("_emulated", library)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

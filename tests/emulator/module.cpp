@@ -4,6 +4,7 @@
 #include "bindings/calls.h"
 #include "machine/global_memory.h"
 #include "runtime/device.h"
+#include "runtime/tensor_map_encoder.h"
 
 namespace emulator {
 namespace {
@@ -49,10 +50,37 @@ void launch_ptx(const std::string& ptx, int device, Index3 grid, unsigned thread
     if (arguments[i].size() != parameters[i].size) fail("argument ", i, " has the wrong size");
     pointers.push_back(arguments[i].data());
   }
-  const Launch launch{grid, threads, shared_bytes, pack_parameters(program.syntax, pointers.data()),
-                      runtime().order};
-  kDevices[device].check_limits(program.syntax, launch);
-  run_grid(program, launch);
+  runtime().launch(kDevices[device], program, grid, threads, shared_bytes, pointers.data());
+}
+
+// Of 16-bit elements. Lists are innermost first, and `strides`, in bytes, omits the first.
+py::bytes tensor_map(uintptr_t base, const std::vector<cuuint64_t>& sizes,
+                     const std::vector<cuuint64_t>& strides, const std::vector<cuuint32_t>& box,
+                     int swizzle) {
+  if (box.size() != sizes.size() || strides.size() + 1 != sizes.size()) fail("the ranks differ");
+  CUtensorMap map;
+  encode_tensor_map(&map, CU_TENSOR_MAP_DATA_TYPE_FLOAT16, sizes.size(),
+                    reinterpret_cast<void*>(base), sizes.data(), strides.data(), box.data(),
+                    std::vector<cuuint32_t>(sizes.size(), 1).data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                    CUtensorMapSwizzle(swizzle), CU_TENSOR_MAP_L2_PROMOTION_NONE,
+                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return {reinterpret_cast<const char*>(&map), sizeof map};
+}
+
+py::list take_launched() {
+  using namespace py::literals;
+  py::list records;
+  for (const auto& [kernel, threads, shared_bytes, counts] :
+       std::exchange(runtime().launched, {})) {
+    records.append(
+        py::dict("kernel"_a = kernel, "threads"_a = threads, "shared_bytes"_a = shared_bytes,
+                 "shared_passes"_a = counts.shared_passes,
+                 "bank_conflicts"_a = counts.bank_conflicts, "global_bytes"_a = counts.global_bytes,
+                 "fewest_global_bytes"_a = counts.fewest_global_bytes,
+                 "narrow_global_loads"_a = counts.narrow_global_loads,
+                 "tensor_core_operations"_a = counts.tensor_core_operations));
+  }
+  return records;
 }
 
 std::map<std::string, std::string> kernel_ptx(int device) {
@@ -85,7 +113,9 @@ PYBIND11_MODULE(_emulated, module) {
   module.def("replace_ptx", [](std::map<std::string, std::string> texts) {
     runtime().replaced_ptx = std::move(texts);
   });
-  module.def("take_launched", [] { return std::exchange(runtime().launched, {}); });
+  module.def("tensor_map", tensor_map);
+  module.def("set_counting", [](bool counting) { runtime().counting = counting; });
+  module.def("take_launched", take_launched);
 }
 
 }  // namespace emulator

@@ -12,7 +12,7 @@ __device__ __forceinline__ void copy_async(unsigned target, const void* source, 
 
 // Waits for all of this thread's copies. Other threads see them only after a barrier.
 __device__ __forceinline__ void wait_for_copies() {
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  asm volatile("cp.async.commit_group; cp.async.wait_group 0;" ::: "memory");
 }
 
 }  // namespace attnhead::cuda::ptx

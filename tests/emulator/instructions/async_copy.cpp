@@ -1,5 +1,4 @@
-// cp.async. The target is poisoned at once and the data lands as late as the program allows, so
-// that both reading too early and overwriting too early give NaN.
+// cp.async. The data lands as late as the program allows.
 #include <cstring>
 
 #include "instructions/decoder.h"
@@ -17,47 +16,41 @@ void start_copy(Decoder& d) {
   const Slot source_sizes = d.slot(d.operand_count() > 3 ? 3 : 2);
 
   d.emit([=](Warp& warp, LaneMask lanes) {
+    const Register to = target.in_shared(warp), from = source.of(warp);
+    LaneMask reading = 0;
     for_each_lane(lanes, [&](int lane) {
       const uint32_t source_size = warp[source_sizes][lane];
       if (source_size != 0 && source_size != size) fail("partial copies are not modelled");
-      const uint64_t from = source.of(warp, lane);
-      require_aligned("global", from, size);
-      char* to = warp.block.shared.locate(target.of(warp, lane), size);
-      warp.copies.push_back({lane, warp.committed_groups[lane], to,
-                             source_size ? global_memory().locate(from, size) : nullptr, size});
-      std::memset(to, kPoison, size);
+      require_aligned("global", from[lane], size);
+      const char* data = source_size ? global_memory().locate(from[lane], size) : nullptr;
+      warp.block.shared.start_async_write(warp.actor, to[lane], size);
+      warp.copies.add(lane, {uint32_t(to[lane]), size, data});
+      reading |= LaneMask{data != nullptr} << lane;
     });
+    warp.block.tally.shared(to, lanes, size);
+    warp.block.tally.global(from, reading, size, false);
   });
 }
 
-void commit_group(Warp& warp, LaneMask lanes) {
-  for_each_lane(lanes, [&](int lane) { ++warp.committed_groups[lane]; });
-}
+void commit_group(Warp& warp, LaneMask lanes) { warp.copies.commit(lanes); }
 
-// Completes all but the `pending` newest committed groups of each lane.
-Action wait_group(uint32_t pending) {
+Action wait_group(uint32_t newest) {
   return [=](Warp& warp, LaneMask lanes) {
-    std::erase_if(warp.copies, [&](const PendingCopy& copy) {
-      const bool due =
-          (lanes >> copy.lane & 1) && copy.group + pending < warp.committed_groups[copy.lane];
-      if (!due) return false;
-      copy.source ? std::memcpy(copy.target, copy.source, copy.size)
-                  : std::memset(copy.target, 0, copy.size);
-      return true;
+    warp.copies.wait(lanes, newest, [&](const PendingCopy& copy) {
+      char* target =
+          warp.block.shared.finish_async_write(warp.actor.id, warp.actor, copy.target, copy.size);
+      copy.source ? std::memcpy(target, copy.source, copy.size) : std::memset(target, 0, copy.size);
     });
   };
 }
 
 void copy(Decoder& d) {
-  d.require({"async"});
   if (d.take("commit_group")) return d.emit(commit_group);
   if (d.take("wait_group")) return d.emit(wait_group(d.constant(0)));
-  if (!d.take("wait_all")) return start_copy(d);
-  d.emit(commit_group);
-  d.emit(wait_group(0));
+  start_copy(d);
 }
 
-const Opcodes kOpcodes{{"cp", copy}};
+const Opcodes kOpcodes{{"cp.async", copy}};
 
 }  // namespace
 }  // namespace emulator

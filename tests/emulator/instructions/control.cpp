@@ -1,4 +1,4 @@
-// Branches, exits, the block barrier and shuffles.
+// Branches, exits, shuffles and electing a lane.
 #include "instructions/decoder.h"
 #include "machine/block.h"
 
@@ -12,11 +12,15 @@ void branch(Decoder& d) {
 
 void leave(Decoder& d) { d.emit({.flow = Instruction::Flow::kExit}); }
 
-void barrier(Decoder& d) {
+// The manual leaves open which lane is elected, but it is always the same one.
+void elect(Decoder& d) {
   d.require({"sync"});
-  if (d.constant(0) != 0) d.refuse();
-  d.emit_collective([](Warp& warp, LaneMask) { warp.block.arrive_at_barrier(warp); });
-  d.emit_wait([](Warp& warp, LaneMask) { return warp.block.has_passed_barrier(warp); });
+  if (LaneMask(d.constant(1)) != kAllLanes) d.refuse();
+  d.emit_collective([targets = d.slots(0, 2)](Warp& warp, LaneMask lanes) {
+    const int leader = std::countr_zero(lanes);
+    warp[targets[0]].fill(leader);
+    for (int lane = 0; lane < kWarpSize; ++lane) warp[targets[1]][lane] = lane == leader;
+  });
 }
 
 // Over the whole warp only, with no segments.
@@ -24,8 +28,8 @@ void shuffle(Decoder& d) {
   d.require({"sync", "b32"});
   const bool butterfly = d.take("bfly");
   if (!butterfly) d.require({"idx"});
-  const std::vector<Slot> targets =
-      d.slots(0);  // the value, and perhaps whether the lane was valid
+  // The value, and perhaps whether the lane was valid.
+  const std::vector<Slot> targets = d.slots(0);
   d.emit_collective([=, value = d.slot(1), operand = d.slot(2), clamp = d.slot(3),
                      members = d.slot(4)](Warp& warp, LaneMask lanes) {
     if (lanes != kAllLanes || LaneMask(warp[members][0]) != kAllLanes ||
@@ -41,7 +45,7 @@ void shuffle(Decoder& d) {
 }
 
 const Opcodes kOpcodes{
-    {"bra", branch}, {"ret", leave}, {"exit", leave}, {"bar", barrier}, {"shfl", shuffle}};
+    {"bra", branch}, {"ret", leave}, {"exit", leave}, {"elect", elect}, {"shfl", shuffle}};
 
 }  // namespace
 }  // namespace emulator

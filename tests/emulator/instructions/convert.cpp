@@ -30,8 +30,12 @@ void move(Decoder& d) {
   }
 }
 
-// Generic addresses are global ones here. Kernels that need others are refused.
+// A global address is its own generic one. Of the other spaces, only parameters have any here.
 void convert_address(Decoder& d) {
+  if (d.take("param")) {
+    d.require({"u64"});
+    return lanewise<uint64_t, uint64_t>(d, [](uint64_t x) { return x + kGenericParameterStart; });
+  }
   d.take("to");
   d.require({"global", "u64"});
   copy(d);

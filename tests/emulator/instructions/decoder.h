@@ -14,6 +14,25 @@ struct Address {
   uint64_t offset;
 
   uint64_t of(Warp& warp, int lane) const { return warp[base][lane] + offset; }
+
+  Register of(Warp& warp) const {
+    Register all = warp[base];
+    for (uint64_t& address : all) address += offset;
+    return all;
+  }
+
+  // Shared addresses are 32 bits wide, whatever register holds them.
+  Register in_shared(Warp& warp) const {
+    Register all = of(warp);
+    for (uint64_t& address : all) address = uint32_t(address);
+    return all;
+  }
+};
+
+// [map, {coordinates}]
+struct TensorAddress {
+  Slot map;
+  std::vector<Slot> coordinates;
 };
 
 class Decoder {
@@ -34,8 +53,10 @@ class Decoder {
   std::vector<Slot> slots(size_t position);  // of a list, or of a single operand
   std::vector<Slot> slots(size_t position, size_t count);
   Address address(size_t position);
+  TensorAddress tensor_address(size_t position, size_t rank);
   uint64_t constant(size_t position);
   size_t label(size_t position);
+  Slot slot_holding(uint64_t constant);
 
   void emit(Action action) { emit({.action = std::move(action)}); }
   void emit_collective(Action action) {
@@ -44,6 +65,7 @@ class Decoder {
   void emit_wait(Condition ready) {
     emit({.flow = Instruction::Flow::kWait, .ready = std::move(ready)});
   }
+  void emit_wgmma(Action action);
   void emit(Instruction instruction);
 
   void decode();
@@ -56,11 +78,12 @@ class Decoder {
   Program& program_;
   const size_t index_;
   const Statement& statement_;
-  std::vector<std::string_view> words_;  // the opcode, then the untaken modifiers
+  std::vector<std::string_view> words_;  // the untaken modifiers
   std::vector<bool> operand_read_;
 };
 
-// A static object of this type adds opcodes to those that the emulator knows.
+// A static object of this type adds opcodes to those that the emulator knows. A name may include
+// leading modifiers, as in cp.async.bulk, and the longest match decodes a statement.
 struct Opcodes {
   using Decode = void (*)(Decoder&);
   Opcodes(std::initializer_list<std::pair<std::string_view, Decode>> opcodes);

@@ -10,14 +10,24 @@ namespace {
 
 enum class Space { kGlobal, kShared, kParameter };
 
-char* locate(Warp& warp, Space space, uint64_t address, size_t size) {
+// Each lane's address, once the instruction has been counted.
+Register access(Warp& warp, LaneMask lanes, Space space, Address address, size_t size,
+                bool writes) {
+  const Register all = space == Space::kShared ? address.in_shared(warp) : address.of(warp);
+  if (space == Space::kShared) warp.block.tally.shared(all, lanes, size);
+  if (space == Space::kGlobal) warp.block.tally.global(all, lanes, size, writes);
+  return all;
+}
+
+const char* read(Warp& warp, Space space, uint64_t address, size_t size) {
   if (space == Space::kGlobal) return global_memory().locate(address, size);
-  if (space == Space::kShared) return warp.block.shared.locate(address, size);
-  const std::vector<char>& parameters = warp.block.launch.parameters;
-  if (address >= parameters.size() || size > parameters.size() - address) {
-    fail("out-of-bounds read of the kernel's parameters");
-  }
-  return const_cast<char*>(parameters.data()) + address;
+  if (space == Space::kShared) return warp.block.shared.read(warp.actor, address, size);
+  return warp.block.launch.locate_parameter(address, size);
+}
+
+void write(Warp& warp, Space space, uint64_t address, const void* data, size_t size) {
+  if (space == Space::kShared) return warp.block.shared.write(warp.actor, address, data, size);
+  std::memcpy(global_memory().locate(address, size), data, size);
 }
 
 // Calls action(an integer of the element's size and sign, the data registers).
@@ -26,7 +36,10 @@ void with_elements(Decoder& d, size_t position, Action action) {
   const std::vector<Slot> data = d.slots(position, d.take("v4") ? 4 : d.take("v2") ? 2 : 1);
   std::string_view type = take_type(d);
   type = type == "f32" ? "b32" : type == "f64" ? "b64" : type;
-  if (!as_integer_or_byte(type, [&](auto element) { action(element, data); })) d.refuse();
+  const auto with_element = [&](auto element) {
+    data.size() * sizeof element <= kCellBytes ? action(element, data) : d.refuse();
+  };
+  if (!as_integer_or_byte(type, with_element)) d.refuse();
 }
 
 Space take_data_space(Decoder& d) {
@@ -41,8 +54,10 @@ void load(Decoder& d) {
   const Address address = d.address(1);
   with_elements(d, 0, [&]<typename T>(T, const std::vector<Slot>& data) {
     d.emit([=](Warp& warp, LaneMask lanes) {
+      const size_t size = data.size() * sizeof(T);
+      const Register from = access(warp, lanes, space, address, size, false);
       for_each_lane(lanes, [&](int lane) {
-        const char* source = locate(warp, space, address.of(warp, lane), data.size() * sizeof(T));
+        const char* source = read(warp, space, from[lane], size);
         for (const Slot slot : data) {
           T value;
           std::memcpy(&value, source, sizeof value);
@@ -59,13 +74,12 @@ void store(Decoder& d) {
   const Address address = d.address(0);
   with_elements(d, 1, [&]<typename T>(T, const std::vector<Slot>& data) {
     d.emit([=](Warp& warp, LaneMask lanes) {
+      const size_t size = data.size() * sizeof(T);
+      const Register to = access(warp, lanes, space, address, size, true);
       for_each_lane(lanes, [&](int lane) {
-        char* target = locate(warp, space, address.of(warp, lane), data.size() * sizeof(T));
-        for (const Slot slot : data) {
-          const T value = warp[slot][lane];
-          std::memcpy(target, &value, sizeof value);
-          target += sizeof value;
-        }
+        T values[4];
+        for (size_t i = 0; i < data.size(); ++i) values[i] = warp[data[i]][lane];
+        write(warp, space, to[lane], values, size);
       });
     });
   });
@@ -74,8 +88,9 @@ void store(Decoder& d) {
 void atomic(Decoder& d) {
   d.require({"global", "add", "f32"});
   d.emit([old = d.slot(0), address = d.address(1), addend = d.slot(2)](Warp& warp, LaneMask lanes) {
+    const Register to = access(warp, lanes, Space::kGlobal, address, sizeof(float), true);
     for_each_lane(lanes, [&](int lane) {
-      char* target = global_memory().locate(address.of(warp, lane), sizeof(float));
+      char* target = global_memory().locate(to[lane], sizeof(float));
       std::atomic_ref sum(*reinterpret_cast<float*>(target));
       warp[old][lane] = to_bits(sum.fetch_add(from_bits<float>(warp[addend][lane])));
     });

@@ -1,11 +1,11 @@
-// A thread block: its warps, the memory and barrier that they share, and the order they run in.
+// A thread block: its warps, the memory and barriers that they share, and the order they run in.
 #pragma once
 
 #include <deque>
-#include <random>
 
 #include "machine/launch.h"
-#include "machine/shared_memory.h"
+#include "machine/mbarriers.h"
+#include "machine/named_barriers.h"
 #include "machine/warp.h"
 
 namespace emulator {
@@ -16,19 +16,20 @@ class Block {
 
   void run(Index3 block_index);
 
-  void arrive_at_barrier(Warp& warp);
-  bool has_passed_barrier(const Warp& warp);
-
   const Program& program;
   const Launch& launch;
   Index3 index{};
   SharedMemory shared;
+  NamedBarriers barriers;
+  Mbarriers mbarriers{shared};
+  Tally tally;  // over every run
+
+  // Called by each warp as it exits.
+  void warp_exited();
 
  private:
   std::deque<Warp> warps_;
-  std::vector<Warp*> unfinished_;
-  size_t barrier_arrivals_ = 0;
-  uint64_t barrier_phase_ = 0;
+  size_t exited_ = 0;
 };
 
 }  // namespace emulator

@@ -10,6 +10,10 @@ namespace emulator {
 
 struct Span {
   uint64_t begin, end;
+
+  bool holds(uint64_t address, size_t size) const {
+    return begin <= address && address < end && size <= end - address;
+  }
 };
 
 inline void require_aligned(const char* space, uint64_t address, size_t size) {
@@ -27,10 +31,12 @@ class GlobalMemory {
 
   char* locate(uint64_t address, size_t size) const {
     require_aligned("global", address, size);
+    return locate_bytes(address, size);
+  }
+
+  char* locate_bytes(uint64_t address, size_t size) const {
     for (const Span& span : spans_) {
-      if (span.begin <= address && address < span.end && size <= span.end - address) {
-        return reinterpret_cast<char*>(address);
-      }
+      if (span.holds(address, size)) return reinterpret_cast<char*>(address);
     }
     fail("out-of-bounds ", size, "-byte access to global memory at 0x", std::hex, address);
   }

@@ -2,10 +2,30 @@
 
 #include <atomic>
 #include <cstring>
+#include <numeric>
+#include <random>
 
 #include "machine/block.h"
 
 namespace emulator {
+namespace {
+
+std::vector<uint64_t> blocks_in_order(uint64_t count, Order order) {
+  std::vector<uint64_t> blocks(count);
+  std::iota(blocks.begin(), blocks.end(), 0);
+  if (order == Order::kReverse) std::ranges::reverse(blocks);
+  if (order == Order::kRandom) std::ranges::shuffle(blocks, std::minstd_rand());
+  return blocks;
+}
+
+}  // namespace
+
+const char* Launch::locate_parameter(uint64_t offset, size_t size) const {
+  if (!Span{0, parameters.size()}.holds(offset, size)) {
+    fail("out-of-bounds read of the kernel's parameters");
+  }
+  return &parameters[offset];
+}
 
 std::vector<char> pack_parameters(const KernelSyntax& kernel, const void* const* arguments) {
   std::vector<char> bytes;
@@ -17,25 +37,29 @@ std::vector<char> pack_parameters(const KernelSyntax& kernel, const void* const*
 }
 
 // Blocks run on all of the host's threads, each of which reuses one Block.
-void run_grid(const Program& program, const Launch& launch) {
-  const Index3 grid = launch.grid;
-  const uint64_t count = uint64_t{grid[0]} * grid[1] * grid[2];
+Counts run_grid(const Program& program, const Launch& launch) {
+  const auto [x, y, z] = launch.grid;
+  const std::vector<uint64_t> blocks = blocks_in_order(uint64_t{x} * y * z, launch.order);
   std::atomic<uint64_t> next = 0;
-  std::string failure;
-#pragma omp parallel if (count > 1)
+  std::string failure = program.unknown_instruction;  // stands even if no thread reaches it
+  Tally total(launch.counted);
+#pragma omp parallel if (blocks.size() > 1)
   try {
     Block block(program, launch);
-    for (uint64_t turn; (turn = next++) < count;) {
-      const uint64_t flat = launch.order == Order::kReverse ? count - 1 - turn : turn;
-      block.run({unsigned(flat % grid[0]), unsigned(flat / grid[0] % grid[1]),
-                 unsigned(flat / grid[0] / grid[1])});
+    for (uint64_t turn; (turn = next++) < blocks.size();) {
+      const uint64_t flat = blocks[turn], plane = flat / launch.grid[0];
+      block.run({unsigned(flat % launch.grid[0]), unsigned(plane % launch.grid[1]),
+                 unsigned(plane / launch.grid[1])});
     }
+#pragma omp critical(emulator_results)
+    total.add(block.tally);
   } catch (const std::exception& error) {
-    next = count;
-#pragma omp critical(emulator_failure)
+    next = blocks.size();
+#pragma omp critical(emulator_results)
     failure = error.what();
   }
   if (!failure.empty()) fail(failure);
+  return total.counts();
 }
 
 }  // namespace emulator

@@ -2,13 +2,13 @@
 #pragma once
 
 #include "machine/program.h"
+#include "machine/tally.h"
 
 namespace emulator {
 
 using Index3 = std::array<unsigned, 3>;
 
-// Which of the warps that can move goes next. It then runs until it has to wait, so a missing
-// barrier shows up as a wrong result in one order or another.
+// The order of blocks, and of the warps that can move. A warp runs until it has to wait.
 enum class Order { kForward, kReverse, kRandom };
 
 struct Launch {
@@ -17,11 +17,14 @@ struct Launch {
   size_t dynamic_shared_bytes;
   std::vector<char> parameters;
   Order order;
+  bool counted;
+
+  const char* locate_parameter(uint64_t offset, size_t size) const;
 };
 
 // Copies each argument to its parameter's place.
 std::vector<char> pack_parameters(const KernelSyntax& kernel, const void* const* arguments);
 
-void run_grid(const Program& program, const Launch& launch);
+Counts run_grid(const Program& program, const Launch& launch);
 
 }  // namespace emulator

@@ -28,15 +28,19 @@ struct Instruction {
   Condition ready = {};
   size_t target = 0;     // of a branch
   size_t statement = 0;  // that this came from
+  int line = 0;
+  std::vector<Slot> registers = {}, written = {};  // that the statement names; none for a wgmma
 };
 
 struct Program {
   KernelSyntax syntax;
   std::vector<Instruction> instructions = {};
   std::map<uint64_t, Slot> constants = {};  // literals live in registers of their own
+  bool has_wgmma = false;
+  std::string unknown_instruction = {};  // a report on one, if there are any
 };
 
-// Fails on any instruction or modifier that the emulator does not know.
+// An instruction or modifier that the emulator does not know makes every launch fail.
 Program decode(KernelSyntax syntax);
 
 }  // namespace emulator

@@ -23,7 +23,16 @@ void Warp::start() {
   live_ = threads >= kWarpSize ? kAllLanes : (1u << threads) - 1;
   strands_ = {{0, live_}};
   copies.clear();
-  committed_groups = {};
+  actor = Actor(index);
+  if (block.program.has_wgmma) wgmma_registers.clear(registers.size());
+}
+
+uint64_t Warp::uniform(Slot slot, LaneMask lanes) const {
+  const uint64_t value = registers[slot][std::countr_zero(lanes)];
+  for_each_lane(lanes, [&](int lane) {
+    if (registers[slot][lane] != value) fail("this operand must be the same in every lane");
+  });
+  return value;
 }
 
 uint64_t Warp::special_register(const std::string& name, int lane) const {
@@ -69,6 +78,8 @@ bool Warp::run_strand(Strand& strand, size_t stop_pc) {
     const Instruction& instruction = code[strand.pc];
     const LaneMask lanes = guarded_lanes(instruction, strand.lanes);
     if (lanes == 0) continue;
+    actor.line = instruction.line;
+    if (block.program.has_wgmma) wgmma_registers.check(instruction);
     switch (instruction.flow) {
       case Flow::kCollective:
         if (strand.lanes != live_) return strand.pc != start;
@@ -85,7 +96,7 @@ bool Warp::run_strand(Strand& strand, size_t stop_pc) {
         strand = {strand.pc + 1, strand.lanes & ~lanes};
         return true;
       case Flow::kExit:
-        live_ &= ~lanes;
+        exit_lanes(lanes);
         strand = {strand.pc + 1, strand.lanes & ~lanes};
         return true;
     }
@@ -99,6 +110,13 @@ LaneMask Warp::guarded_lanes(const Instruction& instruction, LaneMask lanes) {
   LaneMask set = 0;
   for (int lane = 0; lane < kWarpSize; ++lane) set |= LaneMask(predicate[lane] & 1) << lane;
   return lanes & (instruction.guard->negated ? ~set : set);
+}
+
+void Warp::exit_lanes(LaneMask lanes) {
+  if ((live_ &= ~lanes) != 0) return;
+  if (!products.empty()) fail("missing wait: the warp exits with a wgmma in flight");
+  if (!tensor_stores.empty()) fail("missing wait: the warp exits with a TMA store in flight");
+  block.warp_exited();
 }
 
 void Warp::merge_strands() {

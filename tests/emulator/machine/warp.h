@@ -3,25 +3,33 @@
 
 #include <vector>
 
-#include "machine/program.h"
+#include "machine/async_groups.h"
+#include "machine/clock.h"
+#include "machine/wgmma_registers.h"
 
 namespace emulator {
 
 class Block;
 
-// A cp.async that no wait has forced yet. Until one does, its target holds poison.
+// A cp.async that no wait has forced yet.
 struct PendingCopy {
-  int lane;
-  uint32_t group;
-  char* target;
+  uint32_t target, size;
   const char* source;  // null for zeros
-  uint32_t size;
+};
+
+// What a wgmma holds until a wait ends it.
+struct PendingProduct {
+  std::vector<Slot> accumulators, operands;
+  std::vector<uint32_t> cells = {};
 };
 
 struct Warp {
   Warp(Block& block, int index);
 
   Register& operator[](Slot slot) { return registers[slot]; }
+
+  // The value that all of `lanes` must have in the register.
+  uint64_t uniform(Slot slot, LaneMask lanes) const;
 
   // Readies the warp for the block's current index.
   void start();
@@ -37,9 +45,11 @@ struct Warp {
   Block& block;
   const int index;
   std::vector<Register> registers;
-  std::vector<PendingCopy> copies;
-  std::array<uint32_t, kWarpSize> committed_groups{};  // of cp.async, for each lane
-  uint64_t awaited_barrier_phase = 0;
+  Actor actor{index};
+  AsyncGroups<PendingCopy> copies;
+  AsyncGroups<uint32_t> tensor_stores;  // the cells that they read
+  AsyncGroups<PendingProduct> products;
+  WgmmaRegisters wgmma_registers;
 
  private:
   struct Strand {
@@ -49,6 +59,7 @@ struct Warp {
 
   bool run_strand(Strand& strand, size_t stop_pc);
   LaneMask guarded_lanes(const Instruction& instruction, LaneMask lanes);
+  void exit_lanes(LaneMask lanes);
   void merge_strands();
   uint64_t special_register(const std::string& name, int lane) const;
   std::string position(size_t pc, int lane) const;

@@ -23,7 +23,9 @@ class Parser {
 
   KernelSyntax parse() {
     while (!tokens_.take_if(".entry")) {
-      if (tokens_.take() == ".shared") declare_shared();
+      const std::string_view token = tokens_.take();
+      if (token == ".shared") declare_shared();
+      if (token == ".target") kernel_.target = tokens_.take();
     }
     kernel_.name = tokens_.take();
     parse_parameters();
@@ -51,14 +53,13 @@ class Parser {
     return variable;
   }
 
-  // Static variables start at address 0. Dynamic memory comes after the most that they may take.
   void declare_shared() {
     const Variable variable = parse_variable();
     tokens_.expect(";");
     if (variable.size == 0) return names_.declare_variable(variable.name, kDynamicSharedStart);
-    const size_t address = aligned(kernel_.static_shared_bytes, variable.alignment);
-    names_.declare_variable(variable.name, address);
-    kernel_.static_shared_bytes = address + variable.size;
+    size_t& total = kernel_.static_shared_bytes;
+    total = aligned(total + variable.size, variable.alignment);
+    names_.declare_variable(variable.name, kStaticSharedEnd - total);
   }
 
   void parse_parameters() {
@@ -138,6 +139,7 @@ class Parser {
     if (tokens_.take_if("[")) {
       Operand address{Operand::Kind::kAddress, 0, {parse_operand()}};
       if (tokens_.take_if("+")) address.value = tokens_.take_number();
+      if (tokens_.take_if(",")) address.parts.push_back(parse_operand());
       tokens_.expect("]");
       return address;
     }

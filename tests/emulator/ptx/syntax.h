@@ -11,8 +11,12 @@ namespace emulator {
 
 using Slot = uint32_t;  // an index into a warp's registers
 
-// Static shared memory is at most 48 KiB, so an overrun from it never lands in dynamic memory.
-constexpr uint64_t kDynamicSharedStart = 49 * 1024;
+// Dynamic shared memory grows up from the first of these, and static down from the second, which is
+// as far as a wgmma descriptor reaches. An overrun from one never lands in the other.
+constexpr uint64_t kDynamicSharedStart = 1024, kStaticSharedEnd = 256 * 1024;
+
+// Where parameters lie among generic addresses. No host memory is there.
+constexpr uint64_t kGenericParameterStart = uint64_t{1} << 62;
 
 struct Operand {
   enum class Kind {
@@ -20,7 +24,7 @@ struct Operand {
     kConstant,  // a literal, or the address of a parameter or shared variable
     kLabel,     // `value` is the statement that it marks
     kList,      // {a, b} or a|b, in `parts`
-    kAddress,   // [parts[0] + value]
+    kAddress,   // [parts[0] + value], or for a tensor [parts[0], parts[1]]
   };
   Kind kind;
   uint64_t value = 0;
@@ -45,6 +49,7 @@ struct Parameter {
 
 struct KernelSyntax {
   std::string name;
+  std::string target;  // such as sm_90a
   std::vector<Parameter> parameters;
   std::vector<Statement> statements;
   Slot registers = 0;

@@ -41,16 +41,10 @@ void launch_kernel(Kernel& kernel, dim3 grid, dim3 block, void** arguments, size
   const Program& program = runtime().program_for(kernel, device());
   if (program.syntax.static_shared_bytes + shared_bytes > kSharedBytesWithoutOptIn &&
       shared_bytes > kernel.opted_in_shared_bytes[&device()]) {
-    fail(shared_bytes, " bytes of dynamic shared memory need cudaFuncSetAttribute");
+    fail(shared_bytes, " bytes of dynamic shared memory need cudaFuncSetAttribute\n  of kernel ",
+         kernel.name);
   }
-  const Launch launch{{grid.x, grid.y, grid.z},
-                      block.x,
-                      shared_bytes,
-                      pack_parameters(program.syntax, arguments),
-                      runtime().order};
-  device().check_limits(program.syntax, launch);
-  run_grid(program, launch);
-  runtime().launched.insert(kernel.name);
+  runtime().launch(device(), program, {grid.x, grid.y, grid.z}, block.x, shared_bytes, arguments);
 }
 
 }  // namespace
@@ -102,20 +96,15 @@ cudaError_t cudaFuncSetAttribute(const void* function, cudaFuncAttribute attribu
   return as_status([&] {
     if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize)
       fail("unknown function attribute");
+    if (size_t(value) > device().shared_bytes_per_block) fail("too much shared memory: ", value);
     runtime().kernels.at(function).opted_in_shared_bytes[&device()] = value;
   });
 }
 
 cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void** arguments,
                              size_t shared_bytes, cudaStream_t) {
-  return as_status([&] {
-    Kernel& kernel = runtime().kernels.at(function);
-    try {
-      launch_kernel(kernel, grid, block, arguments, shared_bytes);
-    } catch (const Fault& fault) {
-      fail(fault.what(), "\n  of kernel ", kernel.name);
-    }
-  });
+  return as_status(
+      [&] { launch_kernel(runtime().kernels.at(function), grid, block, arguments, shared_bytes); });
 }
 
 }  // extern "C"

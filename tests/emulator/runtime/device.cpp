@@ -1,12 +1,17 @@
 #include "runtime/device.h"
 
 #include <climits>
+#include <cstring>
 
 #include "runtime/fat_binary.h"
 
 namespace emulator {
 
 void Device::check_limits(const KernelSyntax& kernel, const Launch& launch) const {
+  const int target = std::stoi(kernel.target.substr(std::strlen("sm_")));
+  if (kernel.target.ends_with('a') ? target != architecture : target > architecture) {
+    fail("sm_", architecture, " cannot run code for ", kernel.target);
+  }
   const auto [x, y, z] = launch.grid;
   if (x == 0 || y == 0 || z == 0 || x > INT_MAX || y > 65535 || z > 65535) {
     fail("invalid grid (", x, ", ", y, ", ", z, ")");
@@ -31,6 +36,21 @@ int Kernel::architecture_on(const Device& device) const {
 
 std::string Kernel::ptx_on(const Device& device) const {
   return kernel_text(ptx_by_architecture(fat_binary).at(architecture_on(device)), name);
+}
+
+void Runtime::launch(const Device& device, const Program& program, Index3 grid, unsigned threads,
+                     size_t dynamic_shared_bytes, const void* const* arguments) {
+  const KernelSyntax& kernel = program.syntax;
+  const Launch launch{grid,  threads, dynamic_shared_bytes, pack_parameters(kernel, arguments),
+                      order, counting};
+  try {
+    device.check_limits(kernel, launch);
+    const Counts counts = run_grid(program, launch);
+    const size_t shared_bytes = kernel.static_shared_bytes + dynamic_shared_bytes;
+    if (counting) launched.push_back({kernel.name, threads, shared_bytes, counts});
+  } catch (const Fault& fault) {
+    fail(fault.what(), "\n  of kernel ", kernel.name);
+  }
 }
 
 const Program& Runtime::program_for(const Kernel& kernel, const Device& device) {

@@ -1,8 +1,6 @@
 // The GPUs that the emulator poses as, and the state that tests control.
 #pragma once
 
-#include <set>
-
 #include "machine/launch.h"
 
 namespace emulator {
@@ -32,11 +30,24 @@ struct Kernel {
   std::string ptx_on(const Device& device) const;
 };
 
+// A launch that ran while counting was on.
+struct Launched {
+  std::string kernel;
+  unsigned threads;
+  size_t shared_bytes;
+  Counts counts;
+};
+
 struct Runtime {
   std::map<const void*, Kernel> kernels;  // by host function
   Order order = Order::kForward;
   std::map<std::string, std::string> replaced_ptx;  // by kernel name, for planting faults
-  std::set<std::string> launched;
+  bool counting = false;
+  std::vector<Launched> launched;
+
+  // `arguments` points to each parameter's bytes. A fault's report names the kernel.
+  void launch(const Device& device, const Program& program, Index3 grid, unsigned threads,
+              size_t dynamic_shared_bytes, const void* const* arguments);
 
   const Program& program_for(const Kernel& kernel, const Device& device);
 

@@ -1,0 +1,29 @@
+"""The emulator reads PTX as the hardware does."""
+
+import re
+
+import pytest
+
+import emulator
+from calibration.cases import NAMES, case
+
+pytestmark = pytest.mark.emulated
+
+
+@pytest.mark.parametrize("order", emulator.ORDERS)
+@pytest.mark.parametrize("name", NAMES)
+def test_tritons_kernels_give_the_right_numbers(name, order):
+    case(name).run(order)
+
+
+def forms(texts):
+    """The tensor-core, copy and barrier instructions, with their modifiers."""
+    pattern = r"\b(?:w?g?mma|ldmatrix|stmatrix|cp|bar|m?barrier|fence|setmaxnreg)\.[\w.:]+"
+    return {form for text in texts for form in re.findall(pattern, text)}
+
+
+@pytest.mark.parametrize("architecture", [75, 80, 90])
+def test_every_form_that_our_kernels_use_is_calibrated(architecture):
+    ours = forms(emulator.kernel_ptx(architecture).values())
+    assert "bar.sync" in ours
+    assert ours <= forms(case(name).ptx for name in NAMES)
