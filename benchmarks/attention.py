@@ -21,7 +21,11 @@ from attnhead_ext._unfused import unfused_attention
 from machine import fma_loop, peak_memory
 
 LAYERS = ((512, 8, 64), (4096, 32, 128), (12288, 96, 128))  # d_model, heads, d_head
-SDPA_BACKENDS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
+SDPA_BACKENDS = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
 PASSES = {"forward": 1.0, "forward plus backward": 3.5}  # work, in forward passes
 UNFUSED_SCORE_LIMIT = 1 << 30  # beyond this many scores the unfused formula is left out
 
@@ -102,6 +106,11 @@ def measure(
         yield Result(case, rates, [peak_memory(call, device) for call in calls], fma_peak)
 
 
+def mean_rates(results: Sequence[Result]) -> tuple[float, float]:
+    ours, sdpa = (statistics.geometric_mean(r.rates[side] for r in results) for side in (0, 1))
+    return ours, sdpa
+
+
 def report(title: str, results: tuple[Result, ...]) -> Table:
     table = Table("[batch, heads, tokens, dim]", title=title, title_justify="left", box=None)
     for unit, sides in (
@@ -121,7 +130,7 @@ def report(title: str, results: tuple[Result, ...]) -> Table:
             *[f"{result.rates[0] / rate:.2f}x" for rate in result.rates[1:]] + missing,
             *[f"{size / 2**20:,.0f}" for size in result.peak_bytes] + missing,
         )
-    ours, sdpa = (statistics.geometric_mean(r.rates[side] for r in results) for side in (0, 1))
+    ours, sdpa = mean_rates(results)
     table.add_row(
         "geometric mean", f"{ours / 1e9:,.0f}", f"{sdpa / 1e9:,.0f}", "", f"{ours / sdpa:.2f}x"
     )
@@ -163,8 +172,12 @@ def main() -> None:
             # Refreshed only between cases, so that no thread competes with the timings.
             progress = track(cases, name, auto_refresh=False, transient=True, console=console)
             results = [list(measure(case, device, dtype, options.seconds)) for case in progress]
+        means = []
         for title, of_pass in zip(PASSES, zip(*results, strict=True), strict=True):
             console.print(report(f"{name}: {title}", of_pass))
+            ours, sdpa = mean_rates(of_pass)
+            means.append(f"{title} {ours / 1e9:,.0f} GFLOP/s, {ours / sdpa:.2f}x SDPA")
+        console.print("; ".join(means))
 
 
 if __name__ == "__main__":

@@ -77,6 +77,11 @@ def wanted_architectures(toolkit: CudaToolkit) -> str:
     return DEFAULT_ARCHITECTURES
 
 
+def target_name(architecture: str) -> str:
+    """Hopper's own instructions exist only in sm_90a."""
+    return "90a" if architecture == "90" else architecture
+
+
 def gencode_flags(architectures: str) -> list[str]:
     """nvcc's flags for a list written as TORCH_CUDA_ARCH_LIST is."""
     entries = re.findall(r"[^;,\s]+", architectures)
@@ -89,10 +94,9 @@ def gencode_flags(architectures: str) -> list[str]:
         number = major + minor
         if int(number) < _OLDEST_ARCHITECTURE:
             continue  # container images often preset a list that begins with older cards
-        # Hopper's own instructions exist only in sm_90a. Its PTX would run on no later card.
-        target = "90a" if number == "90" else number + suffix
+        target = target_name(number + suffix)
         flags.add(f"-gencode=arch=compute_{target},code=sm_{target}")
-        if with_ptx:
+        if with_ptx:  # with a suffix, it would run on no later card
             flags.add(f"-gencode=arch=compute_{number},code=compute_{number}")
     if not flags:
         raise ValueError(f"the kernels need architecture 7.5 or later, and got {architectures!r}")

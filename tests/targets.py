@@ -10,6 +10,7 @@ import torch
 import attnhead_ext as ah
 import emulator
 from attnhead_ext._accuracy import measure_errors
+from attnhead_ext._unfused import staged_attention
 from attnhead_ext.ops import _backend
 
 HALF_DTYPES = [torch.float16, torch.bfloat16]
@@ -72,10 +73,6 @@ def on(targets):
 
 def each_dtype(dtypes=DTYPES):
     return pytest.mark.parametrize("dtype", dtypes, ids=lambda d: str(d).removeprefix("torch."))
-
-
-def staged_attention(q, k, v, mask=None, *, causal=False, scale=None):
-    return ah.aggregate_values(ah.masked_softmax(ah.qk_scores(q, k, scale), mask, causal=causal), v)
 
 
 fused_and_staged = pytest.mark.parametrize(

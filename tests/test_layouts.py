@@ -6,12 +6,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import attnhead_ext as ah
+from attnhead_ext._unfused import staged_attention
 from targets import (
     DTYPES,
     assert_attention_accurate,
     each_dtype,
     fused_and_staged,
-    staged_attention,
 )
 
 

@@ -12,19 +12,14 @@ from torch import Tensor
 from attnhead_ext import reference
 from attnhead_ext._accuracy import Error, Function, measure_errors, value_and_gradients
 from attnhead_ext._timing import time_interleaved
-from attnhead_ext._unfused import unfused_attention
+from attnhead_ext._unfused import staged_attention, unfused_attention
 from attnhead_ext.ops import _backend
 from attnhead_ext.ops._attention import attention
-from attnhead_ext.ops._stages import aggregate_values, masked_softmax, qk_scores
 
 # Lengths that are no multiple of a tile, with grouped heads: q, then k and v.
 _CHECKED_SHAPES = ((2, 4, 113, 64), (2, 2, 203, 64))
 _TIMED_SHAPES = {"cpu": (1, 8, 512, 64), "cuda": (4, 16, 2048, 64)}
 _SECONDS_PER_TIMING = 0.25
-
-
-def _staged(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return aggregate_values(masked_softmax(qk_scores(q, k), causal=True), v)
 
 
 # Ours, and what torch offers for the same job. All are causal.
@@ -33,7 +28,7 @@ _FUNCTIONS: dict[str, tuple[Function, Function]] = {
         partial(attention, causal=True),
         partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True),
     ),
-    "staged": (_staged, partial(unfused_attention, causal=True)),
+    "staged": (partial(staged_attention, causal=True), partial(unfused_attention, causal=True)),
 }
 
 

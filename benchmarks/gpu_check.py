@@ -1,0 +1,144 @@
+"""Builds in place, then tests, sanitizes and benchmarks on a GPU, offline, within 8 minutes.
+
+Each row of the closing table is a process with a time limit, and has a log in OUT_DIR.
+"""
+
+import argparse
+import os
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+
+ROOT = Path(__file__).resolve().parents[1]
+PYTHON = shlex.quote(sys.executable)
+ENVIRONMENT = {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1", "CI": ""}
+# pytest's -k for each kernel family. Every test matches exactly one.
+FAMILIES = {
+    "fused": "float16 and not stage",
+    "staged": "stage",
+    "blockwise": "not float16 and not stage",
+}
+SDPA_BACKENDS = ("flash", "cudnn", "efficient")
+REHEARSAL_SLOWDOWN = 10
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    seconds: int  # for each row
+    rows: dict[str, str]  # the shell command of each
+    together: bool = False  # rows that measure no time run at once
+
+
+@dataclass(frozen=True)
+class Outcome:
+    row: str
+    verdict: str
+    seconds: float
+    last_line: str
+
+
+def stages(rehearsal: bool) -> Iterator[Stage]:
+    """A rehearsal tests on the emulator, measures on the CPU, and has no compute-sanitizer."""
+    device, marker = ("cpu", "emulated") if rehearsal else ("cuda", "gpu")
+    build = f"{PYTHON} setup.py egg_info build_ext --inplace && echo built"
+    yield Stage("build", 110, {"build": build})
+
+    pytest = f"{PYTHON} -m pytest -q -p no:cacheprovider --ignore tests/without_gpu -m {marker}"
+    tests = {
+        f"{name} tests": f"OMP_NUM_THREADS=1 {pytest} -k '{k}'" for name, k in FAMILIES.items()
+    }
+    yield Stage("tests", 100, tests, together=True)
+
+    def sanitized(family: str, tool: str) -> str:
+        sanitizer = f"compute-sanitizer --tool {tool} --error-exitcode 1 --kernel-name kns=attnhead"
+        # Under torch's caching allocator, an overrun would stay inside one large allocation.
+        return (
+            f"OMP_NUM_THREADS=1 PYTORCH_NO_CUDA_MEMORY_CACHING=1 {'' if rehearsal else sanitizer} "
+            f"{PYTHON} benchmarks/small_cases.py {family} --device {device}"
+        )
+
+    tools = ("memcheck", "racecheck")
+    checks = {f"{name} {tool}": sanitized(name, tool) for name in FAMILIES for tool in tools}
+    yield Stage("sanitizer", 80, checks, together=True)
+    yield Stage("ceilings", 20, {"ceilings": f"{PYTHON} benchmarks/ceilings.py --device {device}"})
+
+    sweep = f"{PYTHON} benchmarks/attention.py --suite sweep --seconds 0.2 --device {device} --sdpa"
+    # On the CPU, torch has only the first of these back ends.
+    timings = {
+        f"against {name}": f"{sweep} {SDPA_BACKENDS[0] if rehearsal else name}"
+        for name in SDPA_BACKENDS
+    }
+    yield Stage("benchmark", 37, {**timings, "attnhead check": f"{PYTHON} -m attnhead_ext check"})
+
+
+def run_row(row: str, command: str, seconds: int, out_dir: Path) -> Outcome:
+    log = out_dir / f"{row.replace(' ', '_')}.log"
+    start = time.monotonic()
+    with log.open("w") as file:
+        # `timeout` ends the command's whole process group.
+        status = subprocess.call(
+            ["timeout", "--signal=KILL", str(seconds), "bash", "-c", command],
+            cwd=ROOT,
+            env=os.environ | ENVIRONMENT,
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=subprocess.STDOUT,
+        )
+    elapsed = time.monotonic() - start
+    verdict = "ok" if status == 0 else "TIMED OUT" if elapsed >= seconds else "FAILED"
+    last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
+    return Outcome(row, verdict, elapsed, last_line)
+
+
+def run_stage(stage: Stage, out_dir: Path, slowdown: int = 1) -> Iterator[Outcome]:
+    run = partial(run_row, seconds=stage.seconds * slowdown, out_dir=out_dir)
+    with ThreadPoolExecutor(len(stage.rows) if stage.together else 1) as pool:
+        yield from pool.map(run, stage.rows, stage.rows.values())
+
+
+def main(arguments: list[str] | None = None) -> int:
+    names = [stage.name for stage in stages(rehearsal=False)]
+    parser = argparse.ArgumentParser(prog="gpu_check.sh", description=__doc__)
+    parser.add_argument("out_dir", metavar="OUT_DIR", type=Path)
+    parser.add_argument("--stages", nargs="+", choices=names, default=names, help="default: all")
+    parser.add_argument("--rehearse", action="store_true", help="use the emulator and the CPU")
+    options = parser.parse_args(arguments)
+    try:
+        options.out_dir.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"cannot make OUT_DIR: {error}")
+
+    console = Console(highlight=False, markup=False, width=140, record=True)
+    outcomes: list[Outcome] = []
+    for stage in stages(options.rehearse):
+        if stage.name not in options.stages:
+            continue
+        for outcome in run_stage(
+            stage, options.out_dir, REHEARSAL_SLOWDOWN if options.rehearse else 1
+        ):
+            console.print(f"{outcome.row}: {outcome.verdict}")
+            outcomes.append(outcome)
+        if stage.name == "build" and outcomes[-1].verdict != "ok":
+            break
+
+    title = "Rehearsal: nothing here ran on a GPU" if options.rehearse else None
+    table = Table("", "result", "seconds", "last line", title=title, title_justify="left", box=None)
+    for outcome in outcomes:
+        table.add_row(outcome.row, outcome.verdict, f"{outcome.seconds:.0f}", outcome.last_line)
+    console.print(table)
+    console.save_text(str(options.out_dir / "summary.txt"))
+    return 0 if all(outcome.verdict == "ok" for outcome in outcomes) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

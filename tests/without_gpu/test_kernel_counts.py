@@ -1,0 +1,61 @@
+"""What the emulator counts in our kernels, and that it runs every one of them."""
+
+import pytest
+
+import emulator
+import kernel_report
+import small_cases
+from calibration.cases import case
+from kernel_report import USEFUL_OPERATIONS, Workload
+from machine_code import ARCHITECTURES, short_name
+
+pytestmark = pytest.mark.emulated
+
+
+def fused_launches(workload, architecture=80):
+    forward, backward = (x for x in workload.launches(architecture) if "fused_" in x.kernel)
+    return forward, backward
+
+
+@pytest.mark.parametrize("architecture", [80, 86, 90])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("masked", [False, True])
+def test_fused_kernels_have_no_bank_conflict_and_load_16_bytes(architecture, dim, masked):
+    for launch in fused_launches(Workload(200, dim, causal=True, masked=masked), architecture):
+        assert launch.shared_passes > 0
+        assert launch.bank_conflicts == 0
+        assert (launch.narrow_global_loads > 0) == masked  # a mask is read by the element
+
+
+def test_a_causal_launch_of_4096_tokens_does_at_most_55_percent_of_the_work():
+    full, causal = (fused_launches(Workload(4096, 64, causal=flag)) for flag in (False, True))
+    for whole, half in zip(full, causal, strict=True):
+        useful = USEFUL_OPERATIONS[short_name(whole.kernel)] * 4096**2 * 64
+        assert whole.tensor_core_operations == useful
+        assert half.tensor_core_operations <= 0.55 * useful
+
+
+def test_wgmma_and_tma_are_counted():
+    with emulator.counting() as launches:
+        case("specialized").run()
+    assert launches[0].tensor_core_operations == 2 * 64 * 64 * 640
+    assert launches[0].global_bytes == launches[0].fewest_global_bytes == 64 * (2 * 640 + 4 * 64)
+
+
+def test_the_small_cases_launch_every_kernel_on_some_architecture():
+    orders = [*emulator.ORDERS, "random"]
+    with emulator.counting() as launches:
+        for architecture, order in zip(ARCHITECTURES, orders, strict=True):
+            with emulator.emulating(architecture, order):
+                for family in small_cases.FAMILIES:
+                    for small in small_cases.cases(family):
+                        small.check("cpu")
+    idle = set(emulator.kernel_ptx(80)) - {launch.kernel for launch in launches}
+    assert list(map(short_name, idle)) == ["architecture_probe"]
+
+
+def test_the_report_labels_its_figures_as_counts(capsys):
+    kernel_report.main(["--tokens", "128", "--sm", "86"])
+    report = capsys.readouterr().out
+    assert "Counts, not timings: sm_86" in report
+    assert all(name in report for name in USEFUL_OPERATIONS)

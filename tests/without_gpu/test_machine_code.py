@@ -1,0 +1,67 @@
+"""ptxas turns the tensor-core kernels into the machine code that they were written for."""
+
+import re
+
+import pytest
+
+import emulator
+from calibration.cases import case
+from kernel_report import USEFUL_OPERATIONS
+from machine_code import assemble, assemble_all, blocks_per_multiprocessor, short_name
+
+pytestmark = pytest.mark.emulated
+
+TENSOR_CORE_OPCODES = {"HMMA", "LDSM", "LDGSTS"}  # mma.sync, ldmatrix and cp.async
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_tensor_core_kernels_have_their_instructions_and_no_spill_or_note(architecture):
+    kernels = emulator.kernel_ptx(architecture)
+    chosen = [
+        k for k, ptx in kernels.items() if short_name(k) in USEFUL_OPERATIONS or "mma." in ptx
+    ]
+    assert set(map(short_name, chosen)) == set(USEFUL_OPERATIONS)
+    codes = assemble_all(map(kernels.get, chosen), architecture)
+    faults = {
+        kernel: (code.spilled_bytes, code.notes, TENSOR_CORE_OPCODES - code.opcodes)
+        for kernel, code in zip(chosen, codes, strict=True)
+    }
+    assert {kernel: found for kernel, found in faults.items() if any(found)} == {}
+
+
+def hopper_ptx():
+    """Triton asks for a newer PTX version than it uses, which an older ptxas would refuse."""
+    emulator.load()
+    return re.sub(r"\.version .*", ".version 8.6", case("mapped product 64").ptx)
+
+
+def test_hoppers_instructions_are_told_apart():
+    code = assemble(hopper_ptx(), 90)
+    assert {"HGMMA", "UTMALDG", "UTMASTG"} <= code.opcodes
+    assert not TENSOR_CORE_OPCODES & code.opcodes
+    assert not code.notes
+
+
+def test_a_repaired_wgmma_is_seen():
+    assert assemble(hopper_ptx().replace("wgmma.fence.sync.aligned;", ""), 90).notes
+
+
+def test_a_spill_is_seen():
+    kernels = emulator.kernel_ptx(80)
+    ptx = next(ptx for kernel, ptx in kernels.items() if "fused_forward" in kernel)
+    assert assemble(re.sub(r"\.maxntid.*", ".maxnreg 64", ptx), 80).spilled_bytes > 0
+
+
+@pytest.mark.parametrize(
+    ("architecture", "registers", "threads", "shared_kib", "blocks"),
+    [
+        (80, 255, 128, 48, 2),
+        (80, 129, 256, 0, 1),
+        (80, 32, 256, 0, 8),
+        (86, 32, 256, 0, 6),
+        (80, 32, 128, 82, 1),
+        (90, 32, 128, 82, 2),
+    ],
+)
+def test_blocks_per_multiprocessor(architecture, registers, threads, shared_kib, blocks):
+    assert blocks_per_multiprocessor(architecture, registers, threads, 1024 * shared_kib) == blocks
