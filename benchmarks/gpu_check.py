@@ -96,7 +96,7 @@ def run_row(row: str, command: str, seconds: int, out_dir: Path) -> Outcome:
         )
     elapsed = time.monotonic() - start
     verdict = "ok" if status == 0 else "TIMED OUT" if elapsed >= seconds else "FAILED"
-    last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
+    last_line = log.read_text(errors="replace").strip().rpartition("\n")[2][:100]
     return Outcome(row, verdict, elapsed, last_line)
 
 

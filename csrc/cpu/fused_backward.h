@@ -44,6 +44,8 @@ class BackwardWorker {
   }
 
  private:
+  static constexpr int kEdgeBand = 2 * kBlockRows;  // keys
+
   // What backward keeps of one tile of queries. A name ending in _t has the queries on the lanes.
   struct QueryTile {
     Range queries;
@@ -81,17 +83,19 @@ class BackwardWorker {
     const Tile<A> k = scorer_.load_keys(keys), v = left_tile(values.slice_rows(keys), v_);
     const Tile<A> pattern = pattern_.tile(keys.size(), tile.queries.size());
     const Tile<A> grad_scores = grad_scores_.tile(keys.size(), tile.queries.size());
-    for (const Range panel : Tiles{tile.queries, kPanel<A>}) {
-      const Range seen = p_.visible.keys_seen_by(panel).clipped(keys);
+    if (p_.visible.on_edge(tile.queries, keys)) {
+      for (const Tile<A> weights : {pattern, grad_scores})
+        zero_beside_edge(weights, keys, tile.queries);
+    }
+    for_each_panel<A>(p_.visible, keys, tile.queries, [&](Range seen, Range panel) {
       const Range lanes = panel.within(tile.queries), rows = seen.within(keys);
-      const Tile<A> p = visible_part(pattern.slice_columns(lanes), rows);
-      const Tile<A> ds = visible_part(grad_scores.slice_columns(lanes), rows);
-      if (seen.empty()) continue;
+      const Tile<A> p = pattern.slice_rows(rows).slice_columns(lanes);
+      const Tile<A> ds = grad_scores.slice_rows(rows).slice_columns(lanes);
       scorer_.compute(seen, panel, p);
       multiply(as_is(v.slice_rows(rows)), tile.grad_out_t.slice_columns(lanes), ds);
       softmax_gradient(p, ds, tile.state.slice_columns(lanes), tile.delta.slice_columns(lanes));
       use(k.slice_rows(rows), ds, lanes);
-    }
+    });
   }
 
   // Each row of dS must sum to zero, so what it does sum to is the error that the rounded O left in
@@ -120,10 +124,13 @@ class BackwardWorker {
     return dots;
   }
 
-  // The other rows become zero, because `add_over_queries` may read them.
-  static Tile<A> visible_part(Tile<A> tile, Range rows) {
-    if (rows.size() < tile.rows) tile.fill(0);
-    return tile.slice_rows(rows);
+  // A band of `add_over_queries` also reads the hidden pairs that lie next to the edge.
+  void zero_beside_edge(Tile<A> weights, Range keys, Range queries) const {
+    for (const Range some : Tiles{queries, kLanes<A>}) {
+      const int edge = p_.visible.keys_seen_by(some).end;
+      const Range hidden = Range{edge, edge + kEdgeBand}.clipped(keys);
+      weights.slice_rows(hidden.within(keys)).slice_columns(some.within(queries)).fill(0);
+    }
   }
 
   // In place: scores become P, and dO V^T becomes dS.
@@ -151,7 +158,7 @@ class BackwardWorker {
     const Matrix target = grad.slice_rows(keys);
     const auto direct = in_place<A, Vector<A>>(target);
     const Tile<A> sums = direct.value_or(sums_.tile(keys.size(), rows.columns));
-    const int band_size = p_.visible.on_edge(queries, keys) ? 2 * kBlockRows : kKeyTile;
+    const int band_size = p_.visible.on_edge(queries, keys) ? kEdgeBand : kKeyTile;
     for (const Range band : Tiles{keys, band_size}) {
       const Range seeing = p_.visible.queries_seeing(band).clipped(queries).within(queries);
       multiply(as_is(weights.slice_rows(band.within(keys)).slice_columns(seeing)),

@@ -77,16 +77,14 @@ class ForwardWorker {
     for (const Range keys : Tiles{p_.visible.keys_seen_by(queries), kKeyTile}) {
       scorer_.load_keys(keys);
       const Tile<A> v = left_tile(values.slice_rows(keys), v_);
-      for (const Range panel : Tiles{queries, kPanel<A>}) {
-        const Range seen = p_.visible.keys_seen_by(panel).clipped(keys);
-        if (seen.empty()) continue;
+      for_each_panel<A>(p_.visible, keys, queries, [&](Range seen, Range panel) {
         const Range lanes = panel.within(queries);
         const Tile<A> scores = scores_.tile(seen.size(), panel.size());
         scorer_.compute(seen, panel, scores);
         update_softmax(scores, state.slice_columns(lanes), out.slice_columns(lanes));
         multiply_onto(transposed(v.slice_rows(seen.within(keys))), scores,
                       out.slice_columns(lanes));
-      }
+      });
     }
 
     normalize(state, out);

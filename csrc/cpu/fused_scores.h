@@ -56,6 +56,20 @@ class Scorer {
   Tile<A> q_{}, k_{};  // q_ is [dim, queries], and scaled
 };
 
+// Covers the visible part of a tile with calls to action(some keys, at most a panel of queries).
+// Where panels are wide, the keys on the causal edge that only a panel's later half sees go apart.
+template <typename A, typename Action>
+ATTNHEAD_INLINE void for_each_panel(const Visible& visible, Range keys, Range queries,
+                                    Action action) {
+  for (const Range panel : Tiles{queries, kPanel<A>}) {
+    const Range seen = visible.keys_seen_by(panel).clipped(keys);
+    const int middle = std::min(panel.begin + 2 * kLanes<A>, panel.end);
+    const Range by_all = visible.keys_seen_by({panel.begin, middle}).clipped(seen);
+    if (!by_all.empty()) action(by_all, panel);
+    if (by_all.end < seen.end) action(Range{by_all.end, seen.end}, Range{middle, panel.end});
+  }
+}
+
 // The rows of a packed AttentionParams::row_state.
 constexpr int kShiftRow = 0, kSumRow = 1;
 

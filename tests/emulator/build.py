@@ -1,5 +1,6 @@
 """Builds the emulator, linked with the CUDA kernels as they ship, into build/emulator."""
 
+import fcntl
 import importlib.util
 import os
 import shlex
@@ -43,10 +44,7 @@ def _commands(cuda):
         yield source, [*cxx, *EMULATOR_FLAGS, f"-I{HERE}"]
 
 
-def build(cuda):
-    """Returns the loaded module. Only what has changed since the last run is compiled."""
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    library = FOLDER / f"_emulated{sysconfig.get_config_var('EXT_SUFFIX')}"
+def _write_plan(cuda, library):
     with (FOLDER / "build.ninja").open("w") as file:
         plan = ninja.Writer(file)
         plan.rule("compile", "$run -MD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc")
@@ -58,8 +56,16 @@ def build(cuda):
             objects += plan.build(name, "compile", str(source), variables=variables)
         plan.build(library.name, "link", objects)
 
+
+def build(cuda):
+    """Returns the loaded module. Only what has changed since the last run is compiled."""
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    library = FOLDER / f"_emulated{sysconfig.get_config_var('EXT_SUFFIX')}"
     jobs = ["-j", os.environ["MAX_JOBS"]] if "MAX_JOBS" in os.environ else []
-    subprocess.run([Path(ninja.BIN_DIR, "ninja"), "--quiet", "-C", FOLDER, *jobs], check=True)
+    with (FOLDER / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # several test processes may start at once
+        _write_plan(cuda, library)
+        subprocess.run([Path(ninja.BIN_DIR, "ninja"), "--quiet", "-C", FOLDER, *jobs], check=True)
     spec = importlib.util.spec_from_file_location("_emulated", library)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
