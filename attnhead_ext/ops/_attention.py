@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnhead_ext.ops import _arguments, _blockwise, _fused
 from attnhead_ext.ops._backend import MAX_HEAD_DIM, Backend
-from attnhead_ext.ops._library import BackwardKernel, define_operator
+from attnhead_ext.ops._library import BackwardKernel, Kernel, define_operator
 from attnhead_ext.ops._problem import Gradients, Problem
 
 
@@ -110,7 +110,7 @@ _attention_backward = define_operator(
 )
 
 
-class _Attention(torch.autograd.Function):
+class _Attention(Kernel):
     """Takes the fields of a Problem, and returns (out, row_state)."""
 
     @staticmethod

@@ -1,5 +1,6 @@
 """Registering kernels as torch operators, which tracing and meta tensors can see."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +25,15 @@ def define_operator(schema: str, run: Callable[..., Any], allocate: Callable[...
     return getattr(torch.ops.attnhead_ext, name).default
 
 
-class BackwardKernel(torch.autograd.Function):
+class Kernel(torch.autograd.Function):
+    """Base of the Functions around operators."""
+
+    def __init_subclass__(cls) -> None:
+        # `apply` asks for this at every call, and working it out is a quarter of a small call.
+        cls.forward.__signature__ = inspect.signature(cls.forward)  # type: ignore[attr-defined]
+
+
+class BackwardKernel(Kernel):
     """Base of the Functions around backward kernels.
 
     Their results stay on the graph, so differentiating again raises instead of giving zero.

@@ -2,12 +2,11 @@
 
 from typing import Any, cast
 
-import torch
 from torch import Tensor
 
 from attnhead_ext.ops import _arguments
 from attnhead_ext.ops._backend import Backend
-from attnhead_ext.ops._library import BackwardKernel, define_operator
+from attnhead_ext.ops._library import BackwardKernel, Kernel, define_operator
 
 
 def qk_scores(q: Tensor, k: Tensor, scale: float | None = None) -> Tensor:
@@ -88,7 +87,7 @@ _softmax_backward = define_operator(
 )
 
 
-class _Product(torch.autograd.Function):
+class _Product(Kernel):
     """(left, right, heads, scale): scale * left @ right, with `heads` heads.
 
     An operand with fewer heads is shared by a group, and a result with fewer is the group's sum.
@@ -118,7 +117,7 @@ class _Product(torch.autograd.Function):
         return grad_left, grad_right, None, None
 
 
-class _Softmax(torch.autograd.Function):
+class _Softmax(Kernel):
     """(scores, mask, diagonal)"""
 
     @staticmethod

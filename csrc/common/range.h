@@ -39,6 +39,11 @@ struct Range {
     return {begin - outer.begin, end - outer.begin};
   }
 
+  // The `size` indices after this range, as far as they lie below `limit`.
+  ATTNHEAD_INLINE Range following(int size, int limit) const {
+    return Range{end, end + size}.clipped({0, limit});
+  }
+
   // The part of this range that lies in `bounds`.
   ATTNHEAD_INLINE Range clipped(Range bounds) const {
     const int first = clamp(begin, bounds.begin, bounds.end);

@@ -64,11 +64,20 @@ class BackwardWorker {
     if constexpr (std::is_same_v<A, double>) refine_delta(tile, values);
     const Tile<A> grad_q_t = grad_q_t_.tile(p_.q.columns, queries.size());
     grad_q_t.fill(0);
+    const Range later = queries.following(kQueryTile, p_.q.rows);
+    const auto next = [&](const Tensor& x) { return x.matrix(batch, head).slice_rows(later); };
+    queries_ahead_.expect({mine(p_.grad_q), next(p_.q), next(p_.grad_out), next(p_.out)});
 
     for (const Range keys : Tiles{p_.visible.keys_seen_by(queries), kKeyTile}) {
       if (round_.hand_of(keys.begin / kKeyTile) != key_hand) continue;
+      const Range next_keys = keys.following(kKeyTile, p_.k.rows);
+      const auto theirs = [&](const Tensor& x, Range some) {
+        return x.matrix(batch, kv_head).slice_rows(some);
+      };
+      keys_ahead_.expect({theirs(p_.grad_v, keys), theirs(p_.grad_k, keys), theirs(p_.k, next_keys),
+                          theirs(p_.v, next_keys)});
       score_gradients(tile, values, keys, [&](Tile<A> k, Tile<A> ds, Range lanes) {
-        multiply_onto(transposed(k), ds, grad_q_t.slice_columns(lanes));
+        multiply_onto(transposed(k), ds, grad_q_t.slice_columns(lanes), keys_ahead_);
       });
       add_over_queries(pattern_, grad_out, queries, keys, p_.grad_v.matrix(batch, kv_head));
       add_over_queries(grad_scores_, q, queries, keys, p_.grad_k.matrix(batch, kv_head));
@@ -91,8 +100,8 @@ class BackwardWorker {
       const Range lanes = panel.within(tile.queries), rows = seen.within(keys);
       const Tile<A> p = pattern.slice_rows(rows).slice_columns(lanes);
       const Tile<A> ds = grad_scores.slice_rows(rows).slice_columns(lanes);
-      scorer_.compute(seen, panel, p);
-      multiply(as_is(v.slice_rows(rows)), tile.grad_out_t.slice_columns(lanes), ds);
+      scorer_.compute(seen, panel, p, keys_ahead_);
+      multiply(as_is(v.slice_rows(rows)), tile.grad_out_t.slice_columns(lanes), ds, keys_ahead_);
       softmax_gradient(p, ds, tile.state.slice_columns(lanes), tile.delta.slice_columns(lanes));
       use(k.slice_rows(rows), ds, lanes);
     });
@@ -153,7 +162,7 @@ class BackwardWorker {
   // grad[keys] += weights [keys, queries] @ rows [queries, dim]. On the causal edge it goes in
   // bands of keys, each with only the queries that see it.
   void add_over_queries(const Scratch<A>& weight_scratch, Tile<A> rows, Range queries, Range keys,
-                        const Matrix& grad) const {
+                        const Matrix& grad) {
     const Tile<A> weights = weight_scratch.tile(keys.size(), queries.size());
     const Matrix target = grad.slice_rows(keys);
     const auto direct = in_place<A, Vector<A>>(target);
@@ -162,7 +171,8 @@ class BackwardWorker {
     for (const Range band : Tiles{keys, band_size}) {
       const Range seeing = p_.visible.queries_seeing(band).clipped(queries).within(queries);
       multiply(as_is(weights.slice_rows(band.within(keys)).slice_columns(seeing)),
-               rows.slice_rows(seeing), sums.slice_rows(band.within(keys)), direct.has_value());
+               rows.slice_rows(seeing), sums.slice_rows(band.within(keys)), queries_ahead_,
+               direct.has_value());
     }
     if (!direct) unpack<A>(sums, target, 1, true);
   }
@@ -171,6 +181,7 @@ class BackwardWorker {
   const BackwardRound round_;
   const int most_queries_, most_keys_, most_dims_ = std::max(p_.q.columns, p_.v.columns);
   Scorer<A> scorer_;
+  Prefetcher keys_ahead_, queries_ahead_;
   const Scratch<A> q_{most_queries_, p_.q.columns}, grad_out_{most_queries_, p_.v.columns};
   const Scratch<A> grad_out_t_{p_.v.columns, most_queries_};
   const Scratch<A> grad_q_t_{std::max(most_dims_, 1), most_queries_};  // lent first, for delta

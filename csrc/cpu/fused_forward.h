@@ -60,12 +60,7 @@ class ForwardWorker {
         state_(2, query_tile) {}
 
   void run(int64_t task) {
-    // Last tile first: under a causal limit it is the longest.
-    const int tiles = ceil_div(p_.q.rows, query_tile_);
-    const Range queries = tile_at(tiles - 1 - take_digit(task, tiles), query_tile_, p_.q.rows);
-    const int head = take_digit(task, p_.q.heads);
-    const int64_t batch = task;
-
+    const auto [batch, head, queries] = place_of(task);
     const Tile<A> out = out_.tile(p_.v.columns, queries.size());
     const Tile<A> state = state_.tile(2, queries.size());
     out.fill(0);
@@ -73,26 +68,54 @@ class ForwardWorker {
     state.slice_rows({kSumRow, kSumRow + 1}).fill(0);
     scorer_.load_queries(batch, head, queries);
     const Matrix values = p_.v.shared_matrix(batch, head, p_.q.heads);
+    const Matrix result = p_.out.matrix(batch, head).slice_rows(queries);
+    const Place next = place_of(std::min(task + 1, tasks(p_, query_tile_) - 1));
+    queries_ahead_.expect({result, p_.q.matrix(next.batch, next.head).slice_rows(next.queries)});
 
-    for (const Range keys : Tiles{p_.visible.keys_seen_by(queries), kKeyTile}) {
+    const Range all_seen = p_.visible.keys_seen_by(queries);
+    for (const Range keys : Tiles{all_seen, kKeyTile}) {
+      if (keys.end < all_seen.end) {
+        expect_keys(batch, head, keys.following(kKeyTile, all_seen.end));
+      } else {
+        expect_keys(next.batch, next.head, tile_at(0, kKeyTile, p_.k.rows));
+      }
       scorer_.load_keys(keys);
       const Tile<A> v = left_tile(values.slice_rows(keys), v_);
       for_each_panel<A>(p_.visible, keys, queries, [&](Range seen, Range panel) {
         const Range lanes = panel.within(queries);
         const Tile<A> scores = scores_.tile(seen.size(), panel.size());
-        scorer_.compute(seen, panel, scores);
+        scorer_.compute(seen, panel, scores, keys_ahead_);
         update_softmax(scores, state.slice_columns(lanes), out.slice_columns(lanes));
-        multiply_onto(transposed(v.slice_rows(seen.within(keys))), scores,
-                      out.slice_columns(lanes));
+        multiply_onto(transposed(v.slice_rows(seen.within(keys))), scores, out.slice_columns(lanes),
+                      queries_ahead_);
       });
     }
 
     normalize(state, out);
-    unpack(out, p_.out.matrix(batch, head).slice_rows(queries).transposed());
+    unpack(out, result.transposed());
     unpack(state, p_.row_state.matrix(batch, head).slice_rows(queries).transposed());
   }
 
  private:
+  struct Place {
+    int64_t batch;
+    int head;
+    Range queries;
+  };
+
+  Place place_of(int64_t task) const {
+    // Last tile first: under a causal limit it is the longest.
+    const int tiles = ceil_div(p_.q.rows, query_tile_);
+    const Range queries = tile_at(tiles - 1 - take_digit(task, tiles), query_tile_, p_.q.rows);
+    const int head = take_digit(task, p_.q.heads);
+    return {task, head, queries};
+  }
+
+  void expect_keys(int64_t batch, int head, Range keys) {
+    keys_ahead_.expect({p_.k.shared_matrix(batch, head, p_.q.heads).slice_rows(keys),
+                        p_.v.shared_matrix(batch, head, p_.q.heads).slice_rows(keys)});
+  }
+
   static void normalize(const Tile<A> state, const Tile<A> out) {
     for (int query = 0; query < out.columns; query += kLanes<A>) {
       state.vector(kShiftRow, query) = softmax_shift(state.vector(kShiftRow, query));
@@ -104,6 +127,7 @@ class ForwardWorker {
   const AttentionParams& p_;
   const int query_tile_;
   Scorer<A> scorer_;
+  Prefetcher keys_ahead_, queries_ahead_;
   const Scratch<A> scores_, v_, out_, state_;
 };
 

@@ -36,9 +36,9 @@ class Scorer {
   }
 
   // Scaled and masked scores of some of the loaded keys, for one panel of the loaded queries.
-  void compute(Range keys, Range panel, Tile<A> scores) const {
+  void compute(Range keys, Range panel, Tile<A> scores, Prefetcher& ahead) const {
     multiply(as_is(k_.slice_rows(keys.within(keys_))), q_.slice_columns(panel.within(queries_)),
-             scores);
+             scores, ahead);
     mask_scores(scores, mask_.block(keys, panel), mask_scratch_);
     if (!p_.visible.on_edge(panel, keys)) return;
     for (int key = keys.begin; key < keys.end; ++key) {

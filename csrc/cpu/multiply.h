@@ -1,6 +1,7 @@
 // The register-tiled product of two tiles, behind every matrix product on the CPU.
 #pragma once
 
+#include "cpu/prefetch.h"
 #include "cpu/tile.h"
 
 namespace attnhead::cpu {
@@ -33,7 +34,7 @@ LeftOperand<A> transposed(Tile<A> tile) {
 // Each sum runs over the depth in order, so its bits do not depend on the block's shape.
 template <typename A, int Rows, int Vectors>
 ATTNHEAD_INLINE void multiply_block(LeftOperand<A> left, Tile<A> right, Tile<A> out,
-                                    bool accumulate) {
+                                    Prefetcher::Sweep sweep, bool accumulate) {
   Vector<A> sums[Rows][Vectors] = {};
 #pragma GCC unroll 2
   for (int step = 0; step < right.rows; ++step) {
@@ -45,6 +46,7 @@ ATTNHEAD_INLINE void multiply_block(LeftOperand<A> left, Tile<A> right, Tile<A> 
         sums[row][i] = multiply_add(factor, right.vector(0, i * kLanes<A>), sums[row][i]);
       }
     }
+    sweep.step();
     left.data += left.depth_stride;
     right.data += right.pitch;
   }
@@ -61,32 +63,33 @@ ATTNHEAD_INLINE void multiply_block(LeftOperand<A> left, Tile<A> right, Tile<A> 
 // All rows of a strip `Vectors` wide: in blocks of `Rows`, then what is left in smaller ones.
 template <typename A, int Rows, int Vectors>
 __attribute__((noinline)) void multiply_strip(LeftOperand<A> left, Tile<A> right, Tile<A> out,
-                                              bool accumulate) {
+                                              Prefetcher& ahead, bool accumulate) {
   for (; out.rows >= Rows; out = out.slice_rows({Rows, out.rows})) {
-    multiply_block<A, Rows, Vectors>(left, right, out, accumulate);
+    multiply_block<A, Rows, Vectors>(left, right, out, ahead.take(right.rows), accumulate);
     left.data += Rows * left.row_stride;
   }
   if constexpr (Rows > 1) {
-    if (out.rows > 0) multiply_strip<A, Rows * 2 / 3, Vectors>(left, right, out, accumulate);
+    if (out.rows > 0) multiply_strip<A, Rows * 2 / 3, Vectors>(left, right, out, ahead, accumulate);
   }
 }
 
 // out = left @ right, or += with `accumulate`. The depth is right.rows.
 template <typename A, int Vectors = kBlockVectors>
-void multiply(LeftOperand<A> left, Tile<A> right, Tile<A> out, bool accumulate = false) {
+void multiply(LeftOperand<A> left, Tile<A> right, Tile<A> out, Prefetcher& ahead,
+              bool accumulate = false) {
   constexpr int kWidth = Vectors * kLanes<A>;
   while (out.columns > kWidth - kLanes<A>) {
-    multiply_strip<A, kBlockRows, Vectors>(left, right, out, accumulate);
+    multiply_strip<A, kBlockRows, Vectors>(left, right, out, ahead, accumulate);
     if (out.columns <= kWidth) return;
     right = right.slice_columns({kWidth, right.columns});
     out = out.slice_columns({kWidth, out.columns});
   }
-  if constexpr (Vectors > 1) multiply<A, Vectors / 2>(left, right, out, accumulate);
+  if constexpr (Vectors > 1) multiply<A, Vectors / 2>(left, right, out, ahead, accumulate);
 }
 
 template <typename A>
-void multiply_onto(LeftOperand<A> left, Tile<A> right, Tile<A> out) {
-  multiply(left, right, out, true);
+void multiply_onto(LeftOperand<A> left, Tile<A> right, Tile<A> out, Prefetcher& ahead) {
+  multiply(left, right, out, ahead, true);
 }
 
 }  // namespace

@@ -38,8 +38,10 @@ class ProductWorker {
       const Matrix left = p_.left.shared_matrix(batch, head, p_.heads);
       const Matrix right = p_.right.shared_matrix(batch, head, p_.heads);
       for (const Range depth : Tiles{{0, left.columns}, kDepth}) {
+        const Range next = depth.following(kDepth, left.columns);
+        ahead_.expect({left.block(rows, next), right.block(next, columns)});
         multiply_onto(as_is(pack(left.block(rows, depth), left_)),
-                      pack(right.block(depth, columns), right_), sums);
+                      pack(right.block(depth, columns), right_), sums, ahead_);
       }
     }
     unpack<A>(sums, p_.out.matrix(batch, out_head).block(rows, columns), p_.scale, p_.accumulate);
@@ -48,6 +50,7 @@ class ProductWorker {
  private:
   const ProductParams& p_;
   const Scratch<A> left_, right_, sums_;
+  Prefetcher ahead_;
 };
 
 }  // namespace
