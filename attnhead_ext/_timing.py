@@ -17,12 +17,12 @@ def time_interleaved(
 
     def sample(function: Callable[[], object], calls: int) -> float:
         wait = torch.get_device_module(device).synchronize
-        function()  # untimed, so that it does not pay for the cache and heap that another left
-        wait(device)
-        start = time.perf_counter()
-        for _ in range(calls):
-            function()
-        wait(device)
+        # Only the second run counts. The first pays for the cache and heap that another left.
+        for _ in range(2):
+            start = time.perf_counter()
+            for _ in range(calls):
+                function()
+            wait(device)
         return (time.perf_counter() - start) / calls
 
     calls = [int(_SHORTEST_SAMPLE / sample(function, 1)) + 1 for function in functions]

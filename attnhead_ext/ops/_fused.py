@@ -33,7 +33,7 @@ def forward_on_tensor_cores(backend: Backend, problem: Problem) -> tuple[Tensor,
 def backward_on_cpu(
     backend: Backend, problem: Problem, out: Tensor, row_state: Tensor, grad: Tensor
 ) -> Gradients:
-    sums = problem.zeroed_sums()
+    sums = problem.new_gradients(problem.arithmetic)
     _backward(backend, problem, (out, row_state), (grad, *sums, None))
     return problem.rounded(sums)
 

@@ -50,7 +50,7 @@ struct AttentionParams {
   double scale;
 };
 
-// The CPU adds to zeroed gradients of dtype A. CUDA writes gradients of dtype T, using `workspace`.
+// The CPU writes gradients of dtype A. CUDA writes them as T, and uses `workspace`.
 struct AttentionBackwardParams : AttentionParams {
   Tensor grad_out, grad_q, grad_k, grad_v;
   Tensor workspace;

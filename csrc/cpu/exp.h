@@ -22,10 +22,10 @@ struct ExpSeries<double> {
       1. / 120,       1. / 24,       1. / 6,       1. / 2,      1.,         1.};
 };
 
-// e^x in place, for x <= 0. Exactly 1 at 0, and 0 below the normal range. NaN stays NaN.
+// e^x in place, for x too small to overflow. Exactly 1 at 0, and 0 below the normal range. NaN stays NaN.
 // Each step is taken for all registers in turn, because one chain alone leaves the processor idle.
 template <typename A, int Count>
-ATTNHEAD_INLINE void exp_nonpositive(Vector<A> (&x)[Count]) {
+ATTNHEAD_INLINE void exponentiate(Vector<A> (&x)[Count]) {
   using Limits = std::numeric_limits<A>;
   using Bits = Simd<std::make_unsigned_t<Integer<A>>, kLanes<A>>;
   constexpr int kFractionBits = Limits::digits - 1, kBias = Limits::max_exponent - 1;
@@ -48,9 +48,9 @@ ATTNHEAD_INLINE void exp_nonpositive(Vector<A> (&x)[Count]) {
 }
 
 template <typename A>
-ATTNHEAD_INLINE Vector<A> exp_of(Vector<A> nonpositive) {
-  Vector<A> x[] = {nonpositive};
-  exp_nonpositive<A>(x);
+ATTNHEAD_INLINE Vector<A> exp_of(Vector<A> exponent) {
+  Vector<A> x[] = {exponent};
+  exponentiate<A>(x);
   return x[0];
 }
 
@@ -62,7 +62,7 @@ ATTNHEAD_INLINE Vector<A> for_each_exp(int count, Exponent exponent, Use use) {
   for (; index + 4 <= count; index += 4) {
     Vector<A> x[4];
     unrolled<4>([&](int i) { x[i] = exponent(index + i); });
-    exp_nonpositive<A>(x);
+    exponentiate<A>(x);
     unrolled<4>([&](int i) { use(index + i, x[i]); });
     sum += (x[0] + x[1]) + (x[2] + x[3]);
   }

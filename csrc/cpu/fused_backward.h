@@ -34,6 +34,7 @@ class BackwardWorker {
     const int hand = take_digit(task, round_.shares);
     const int kv_head = take_digit(task, p_.k.heads);
     const int group = p_.q.heads / p_.k.heads;
+    unwritten_ = {0, round_.index == 0 ? p_.k.rows : 0};
     int64_t tile = 0;
     for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
       for (const Range queries : Tiles{{0, p_.q.rows}, kQueryTile}) {
@@ -41,6 +42,7 @@ class BackwardWorker {
         run_query_tile(task, head, kv_head, queries, round_.key_hand(hand));
       }
     }
+    zero_keys_before(p_.k.rows, task, kv_head, round_.key_hand(hand));
   }
 
  private:
@@ -79,10 +81,25 @@ class BackwardWorker {
       score_gradients(tile, values, keys, [&](Tile<A> k, Tile<A> ds, Range lanes) {
         multiply_onto(transposed(k), ds, grad_q_t.slice_columns(lanes), keys_ahead_);
       });
+      zero_keys_before(keys.end, batch, kv_head, key_hand);
       add_over_queries(pattern_, grad_out, queries, keys, p_.grad_v.matrix(batch, kv_head));
       add_over_queries(grad_scores_, q, queries, keys, p_.grad_k.matrix(batch, kv_head));
     }
-    unpack<A>(grad_q_t, mine(p_.grad_q).transposed(), p_.scale, true);
+    unpack<A>(grad_q_t, mine(p_.grad_q).transposed(), p_.scale, round_.index > 0);
+  }
+
+  // The first round zeroes each tile of dK and dV just before its first use, when it is in the
+  // cache.
+  void zero_keys_before(int end, int64_t batch, int kv_head, int key_hand) {
+    for (; !unwritten_.empty() && unwritten_.begin < end; unwritten_.begin += kKeyTile) {
+      if (round_.hand_of(unwritten_.begin / kKeyTile) != key_hand) continue;
+      const Range keys = *Tiles{unwritten_, kKeyTile};
+      for (const Tensor* grad : {&p_.grad_k, &p_.grad_v}) {
+        const Tile<A> zeros{sums_.tile(1, grad->columns).data, 0, keys.size(), grad->columns};
+        zeros.slice_rows({0, 1}).fill(0);
+        unpack(zeros, grad->matrix(batch, kv_head).slice_rows(keys));
+      }
+    }
   }
 
   // Leaves P and dS for these keys in pattern_ and grad_scores_. While each panel's dS is still in
@@ -93,8 +110,9 @@ class BackwardWorker {
     const Tile<A> pattern = pattern_.tile(keys.size(), tile.queries.size());
     const Tile<A> grad_scores = grad_scores_.tile(keys.size(), tile.queries.size());
     if (p_.visible.on_edge(tile.queries, keys)) {
-      for (const Tile<A> weights : {pattern, grad_scores})
+      for (const Tile<A> weights : {pattern, grad_scores}) {
         zero_beside_edge(weights, keys, tile.queries);
+      }
     }
     for_each_panel<A>(p_.visible, keys, tile.queries, [&](Range seen, Range panel) {
       const Range lanes = panel.within(tile.queries), rows = seen.within(keys);
@@ -180,6 +198,7 @@ class BackwardWorker {
   const AttentionBackwardParams& p_;
   const BackwardRound round_;
   const int most_queries_, most_keys_, most_dims_ = std::max(p_.q.columns, p_.v.columns);
+  Range unwritten_{};  // the keys whose dK and dV hold nothing yet
   Scorer<A> scorer_;
   Prefetcher keys_ahead_, queries_ahead_;
   const Scratch<A> q_{most_queries_, p_.q.columns}, grad_out_{most_queries_, p_.v.columns};

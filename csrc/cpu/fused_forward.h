@@ -6,8 +6,11 @@
 namespace attnhead::cpu {
 namespace {
 
-// Turns one tile's scores into weights, and brings the running sums to the new maximum.
-// scores: [keys, queries]; state: [2, queries], maximum and sum; out: [value dim, queries].
+// A row keeps its shift until a score passes it by this much, so the output is seldom rescaled.
+constexpr int kShiftMargin = 4;
+
+// Turns one tile's scores into weights, and brings the running sums to the new shift.
+// scores: [keys, queries]; state: [2, queries], shift and sum; out: [value dim, queries].
 template <typename A>
 __attribute__((flatten, noinline)) void update_softmax(const Tile<A> scores, const Tile<A> state,
                                                        const Tile<A> out) {
@@ -21,9 +24,12 @@ __attribute__((flatten, noinline)) void update_softmax(const Tile<A> scores, con
                                          maximum(score(key + 2), score(key + 3))));
     }
     for (; key < scores.rows; ++key) new_max = maximum(new_max, score(key));
+    new_max = new_max > old_max + kShiftMargin ? new_max : old_max;
     const Vector<A> shift = softmax_shift(new_max), shrink = exp_of<A>(old_max - shift);
+    if (any_lane<A>(new_max != old_max && old_max != -INFINITY)) {
 #pragma GCC unroll 4
-    for (int row = 0; row < out.rows; ++row) out.vector(row, query) *= shrink;
+      for (int row = 0; row < out.rows; ++row) out.vector(row, query) *= shrink;
+    }
 
     const Vector<A> sum = for_each_exp<A>(
         scores.rows, [&](int key) { return score(key) - shift; },

@@ -57,6 +57,13 @@ ATTNHEAD_INLINE A sum_of_lanes(Vector<A> x) {
   return sum;
 }
 
+template <typename A>
+ATTNHEAD_INLINE bool any_lane(Integers<A> condition) {
+  Integer<A> any = 0;
+  for (int lane = 0; lane < kLanes<A>; ++lane) any |= condition[lane];
+  return any != 0;
+}
+
 // Lanes of a and b, numbered in a row, picked by constants.
 template <typename A, int... Picks>
 ATTNHEAD_INLINE Vector<A> shuffle(Vector<A> a, Vector<A> b) {
