@@ -22,8 +22,9 @@ struct ExpSeries<double> {
       1. / 120,       1. / 24,       1. / 6,       1. / 2,      1.,         1.};
 };
 
-// e^x in place, for x too small to overflow. Exactly 1 at 0, and 0 below the normal range. NaN stays NaN.
-// Each step is taken for all registers in turn, because one chain alone leaves the processor idle.
+// e^x in place, for x too small to overflow. Exactly 1 at 0, and 0 below the normal range. NaN
+// stays NaN. Each step is taken for all registers in turn, because one chain alone leaves the
+// processor idle.
 template <typename A, int Count>
 ATTNHEAD_INLINE void exponentiate(Vector<A> (&x)[Count]) {
   using Limits = std::numeric_limits<A>;

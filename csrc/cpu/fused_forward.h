@@ -66,7 +66,10 @@ class ForwardWorker {
         state_(2, query_tile) {}
 
   void run(int64_t task) {
-    const auto [batch, head, queries] = place_of(task);
+    const Place place = place_of(task);
+    const int64_t batch = place.batch;
+    const int head = place.head;
+    const Range queries = place.queries;
     const Tile<A> out = out_.tile(p_.v.columns, queries.size());
     const Tile<A> state = state_.tile(2, queries.size());
     out.fill(0);
