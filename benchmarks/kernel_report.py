@@ -46,12 +46,14 @@ class Workload:
     dim: int
     dtype: torch.dtype = torch.bfloat16
     causal: bool = False
-    masked: bool = False
+    mask_dtype: torch.dtype | None = None
     staged: bool = False
 
     def __str__(self) -> str:
-        options = [name for name in ("causal", "masked", "staged") if getattr(self, name)]
-        return " ".join([str(self.dtype).removeprefix("torch."), f"dim {self.dim}", *options])
+        words = [str(self.dtype), f"dim {self.dim}"]
+        words += [name for name in ("causal", "staged") if getattr(self, name)]
+        words += [f"{self.mask_dtype} mask"] if self.mask_dtype else []
+        return " ".join(words).replace("torch.", "")
 
     @property
     def visible_pairs(self) -> int:
@@ -59,7 +61,8 @@ class Workload:
 
     def launches(self, architecture: int) -> list[Any]:
         *inputs, grad = torch.randn(4, self.tokens, self.dim, dtype=self.dtype)
-        mask = torch.ones(self.tokens, self.tokens, dtype=torch.bool) if self.masked else None
+        shape = (self.tokens, self.tokens)
+        mask = torch.ones(shape, dtype=self.mask_dtype) if self.mask_dtype else None
         attend = staged_attention if self.staged else ah.attention
         with emulator.emulating(architecture), emulator.counting() as launches:
             value_and_gradients(partial(attend, mask=mask, causal=self.causal), inputs, grad)
@@ -70,7 +73,7 @@ def workloads(tokens: int) -> Iterator[Workload]:
     for dim in (64, 128, 256):
         yield Workload(tokens, dim)
         yield Workload(tokens, dim, causal=True)
-        yield Workload(tokens, dim, masked=True)
+        yield Workload(tokens, dim, mask_dtype=torch.bool)
     for dtype in (torch.bfloat16, torch.float32):
         yield Workload(tokens, 64, dtype, staged=True)
 

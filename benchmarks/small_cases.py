@@ -26,10 +26,10 @@ class Case:
 
     def check(self, device: str) -> None:
         """Two heads that share K and V. Both lengths span several tiles, and end inside one."""
-        shapes = ((2, 136), (1, 152), (1, 152), (2, 136))
+        shapes = ((2, 136), (1, 176), (1, 176), (2, 136))
         tensors = [torch.randn(*shape, self.dim).to(device, self.dtype) for shape in shapes]
         *inputs, grad = (x.mT.contiguous().mT if self.column_major else x for x in tensors)
-        mask = torch.rand(136, 152, device=device) < 0.7 if self.masked else None
+        mask = torch.rand(136, 176, device=device) < 0.7 if self.masked else None
         ours, exact = (
             partial(attend, mask=mask, causal=True)
             for attend in (self.attend, ah.reference.attention)

@@ -64,6 +64,19 @@ def test_masks_with_every_kernel(target, dtype, dim):
     assert_attention_accurate(ah.attention, inputs, mask=bias, causal=True)
 
 
+@on(EVERY_TARGET)
+@pytest.mark.parametrize("dim", [32, 128, 256])
+@pytest.mark.parametrize("mask_dtype", [torch.bool, torch.float16, torch.float32], ids=str)
+def test_masks_with_aligned_rows(target, dim, mask_dtype):
+    """CUDA reads these 16 bytes at a time, up to the ragged last keys. NaN lies past those."""
+    inputs = target.qkv(150, 171, dim, torch.float16, heads=(2, 1))
+    wide = target.randn(2, 150, 176)
+    wide[..., 171:] = torch.nan
+    mask = (wide > -0.5 if mask_dtype == torch.bool else wide.to(mask_dtype))[..., :171]
+    assert_attention_accurate(ah.attention, inputs, mask=mask, causal=True)
+    assert_attention_accurate(ah.attention, inputs, mask=mask[:, :1])
+
+
 @each_dtype([torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(
     "shape", [(), (45,), (33, 1), (33, 45), (4, 1, 45), (3, 1, 1, 45), (2, 1, 4, 33, 45)], ids=str

@@ -1,6 +1,7 @@
 """What the emulator counts in our kernels, and that it runs every one of them."""
 
 import pytest
+import torch
 
 import emulator
 import kernel_report
@@ -19,12 +20,17 @@ def fused_launches(workload, architecture=80):
 
 @pytest.mark.parametrize("architecture", [80, 86, 90])
 @pytest.mark.parametrize("dim", [64, 128, 256])
-@pytest.mark.parametrize("masked", [False, True])
-def test_fused_kernels_have_no_bank_conflict_and_load_16_bytes(architecture, dim, masked):
-    for launch in fused_launches(Workload(200, dim, causal=True, masked=masked), architecture):
+@pytest.mark.parametrize("mask_dtype", [None, torch.bool, torch.bfloat16, torch.float32], ids=str)
+def test_fused_kernels_have_no_bank_conflict_and_load_16_bytes(architecture, dim, mask_dtype):
+    workload = Workload(256, dim, causal=True, mask_dtype=mask_dtype)
+    for launch in fused_launches(workload, architecture):
         assert launch.shared_passes > 0
-        assert launch.bank_conflicts == 0
-        assert (launch.narrow_global_loads > 0) == masked  # a mask is read by the element
+        assert launch.bank_conflicts == launch.narrow_global_loads == 0
+
+
+def test_a_mask_with_unaligned_rows_is_read_by_the_element():
+    for launch in fused_launches(Workload(200, 64, mask_dtype=torch.bool)):
+        assert launch.narrow_global_loads > 0
 
 
 def test_a_causal_launch_of_4096_tokens_does_at_most_55_percent_of_the_work():

@@ -29,10 +29,11 @@ struct BackwardTiles {
     SharedTile<typename V::Element, Queries, V::kDim> q, grad_out;
     SharedTile<typename V::Element, Queries, Keys> pattern, grad_scores;
     RowTerms terms[Queries];
+    typename V::Score::template Shared<Warps> for_mask;
   };
 };
 
-// Roomy tiles take up to 145 KB of shared memory. Compact ones fit the 99 KB of sm_86 and sm_89.
+// Roomy tiles take up to 149 KB of shared memory. Compact ones fit the 99 KB of sm_86 and sm_89.
 template <typename V>
 using RoomyTiles = BackwardTiles<V, 64, V::kDim <= 128 ? 128 : 64, 8>;
 template <typename V>
@@ -60,9 +61,10 @@ __device__ __forceinline__ void score_gradients(typename Tiles::Shared& shared,
   using Scores = typename Tiles::Scores;
   Scores pattern;
   multiply_onto(pattern, operand(shared.q), transposed(shared.k));
-  V::Score::apply(pattern, p, batch, head, {query, query + Tiles::kQueries}, keys);
+  V::Score::apply(pattern, shared.for_mask, p, batch, head, {query, query + Tiles::kQueries}, keys);
+  const RowTerms* terms = shared.terms + Scores::row(0);
   pattern.for_each([&](float& score, int i, int) {
-    const RowTerms& row = shared.terms[Scores::row(i)];
+    const RowTerms& row = terms[Scores::row_step(i)];
     score = V::Score::exp(score - row.shift) * row.normalizer;
   });
   pattern.round_into(shared.pattern);
@@ -70,7 +72,7 @@ __device__ __forceinline__ void score_gradients(typename Tiles::Shared& shared,
   Scores grad;
   multiply_onto(grad, operand(shared.grad_out), transposed(shared.v));
   grad.for_each([&](float& value, int i, int j) {
-    value = pattern.values[i][j] * (value - shared.terms[Scores::row(i)].delta);
+    value = pattern.values[i][j] * (value - terms[Scores::row_step(i)].delta);
   });
   grad.round_into(shared.grad_scores);
 }

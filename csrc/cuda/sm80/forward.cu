@@ -21,6 +21,7 @@ struct ForwardTiles {
   struct Shared {
     SharedTile<typename V::Element, kQueries, V::kDim> q;  // at the end, the output
     SharedTile<typename V::Element, kKeys, V::kDim> k, v;
+    typename V::Score::template Shared<kWarps> for_mask;
   };
   static_assert(sizeof(Shared) <= 99 * 1024, "sm_86 and sm_89 have no more");
 };
@@ -51,7 +52,8 @@ __global__ __launch_bounds__(Tiles::kThreads) void fused_forward(const Attention
 
       finish_loads();
       if (key + kKeys < seen.end) start_load<kThreads>(shared.k, k, key + kKeys);
-      V::Score::apply(scores, p, block.batch, block.head, queries, {key, key + kKeys});
+      V::Score::apply(scores, shared.for_mask, p, block.batch, block.head, queries,
+                      {key, key + kKeys});
       softmax.update(scores, out);
       multiply_onto(out, rounded<typename V::Element>(scores), operand(shared.v));
     }

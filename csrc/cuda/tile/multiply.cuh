@@ -15,12 +15,14 @@ struct SharedOperand {
   static constexpr int kRows = Transposed ? Tile::kColumns : Tile::kRows;
 
   const Tile& tile;
+  // Registers can hold about half of the operands' addresses across a main loop, and not all.
+  const unsigned thread = Transposed ? ptx::fresh_thread_index() : threadIdx.x;
 
   // The 16 x 16 block at `depth` and at `corner + step` of the other, outer dimension.
   template <Side S>
   __device__ __forceinline__ ptx::Quad load(int corner, int step, int depth) const {
     // mma wants a left operand's four matrices outer dimension first, and a right's depth first.
-    const unsigned line = threadIdx.x % 8, first = threadIdx.x & 8, second = threadIdx.x / 2 & 8;
+    const unsigned line = thread % 8, first = thread & 8, second = thread / 2 & 8;
     const unsigned outer = corner + (S == Side::kLeft ? first : second);
     const unsigned inner = S == Side::kLeft ? second : first;
     constexpr bool kDepthRunsAlongRows = (S == Side::kLeft) != Transposed;

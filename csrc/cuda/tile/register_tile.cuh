@@ -26,13 +26,15 @@ struct RegisterTile {
     return threadIdx.x / kWarpSize % WarpsAcross * kWarpColumns;
   }
 
+  // Where this thread's first value lies in its warp's part.
+  __device__ static int lane_row() { return threadIdx.x / 4 % 8; }
+  __device__ static int lane_column() { return threadIdx.x % 4 * 2; }
+
   // Where values[i][j] lies, from this thread's first value, and in the tile.
   __device__ static constexpr int row_step(int i) { return 8 * i; }
   __device__ static constexpr int column_step(int j) { return j / 2 * 8 + j % 2; }
-  __device__ static int row(int i) { return warp_row() + threadIdx.x / 4 % 8 + row_step(i); }
-  __device__ static int column(int j) {
-    return warp_column() + threadIdx.x % 4 * 2 + column_step(j);
-  }
+  __device__ static int row(int i) { return warp_row() + lane_row() + row_step(i); }
+  __device__ static int column(int j) { return warp_column() + lane_column() + column_step(j); }
 
   // Calls action(values[i][j], i, j).
   template <typename Action>

@@ -10,10 +10,15 @@ namespace attnhead::cuda {
 // The elements in 16 bytes: the unit of cp.async, of ldmatrix rows and of the swizzle.
 constexpr int kChunk = 8;
 
+// Whether every row is dense, and starts on a 16-byte boundary.
+ATTNHEAD_INLINE bool has_aligned_rows(const Matrix& matrix, int element_size) {
+  const bool aligned = (reinterpret_cast<uintptr_t>(matrix.data) | matrix.row_stride) % 16 == 0;
+  return aligned && matrix.column_stride == element_size;
+}
+
 // Whether every row is a run of whole, aligned chunks.
 ATTNHEAD_INLINE bool is_chunked(const Matrix& matrix) {
-  const bool aligned = (reinterpret_cast<uintptr_t>(matrix.data) | matrix.row_stride) % 16 == 0;
-  return aligned && matrix.column_stride == 2 && matrix.columns % kChunk == 0;
+  return has_aligned_rows(matrix, 2) && matrix.columns % kChunk == 0;
 }
 
 // Row-major, with each row's chunks permuted so that the same chunk of 8 rows in a row covers all
