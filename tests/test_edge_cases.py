@@ -63,6 +63,15 @@ def test_large_scores(target, dtype, size):
         assert_attention_accurate(ah.attention, inputs)
 
 
+@each_dtype()
+def test_scores_that_rise_or_fall_along_the_keys(target, dtype):
+    """Each row has its own slope, so a later tile brings some a new maximum and others none."""
+    inputs = target.qkv(100, 600, 16, dtype, heads=(1, 1))
+    slopes = torch.linspace(-0.02, 0.1, 100, device=target.device)[:, None]
+    ramps = slopes * torch.arange(-600, 0, device=target.device)
+    assert_attention_accurate(ah.attention, inputs, mask=ramps)
+
+
 @fused_and_staged
 @each_dtype()
 def test_very_negative_scores_give_tile_padding_no_weight(target, attend, dtype):

@@ -1,6 +1,8 @@
 """The parts of benchmarks/gpu_check.sh that need no GPU."""
 
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -36,7 +38,8 @@ def test_a_failed_build_ends_the_run(monkeypatch, tmp_path):
     assert not (tmp_path / "tests.log").exists()
 
 
-def test_the_script_rehearses_one_stage_from_any_folder(tmp_path):
+def test_the_script_rehearses_one_stage_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
     script = gpu_check.ROOT / "benchmarks" / "gpu_check.sh"
     subprocess.run([script, "out", "--rehearse", "--stages", "ceilings"], cwd=tmp_path, check=True)
     summary = (tmp_path / "out" / "summary.txt").read_text()

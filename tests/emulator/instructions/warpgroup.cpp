@@ -1,5 +1,5 @@
 // wgmma and setmaxnreg. Each warp of the group computes its own 16 rows, and its wait covers only
-// those: the manual promises no more.
+// those. A wait may in truth cover the whole group; this is the safer reading.
 #include <cstring>
 
 #include "instructions/decoder.h"
