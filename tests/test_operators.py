@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import attnhead_ext as ah
+from attnhead_ext._accuracy import value_and_gradients
 from targets import fused_and_staged
 
 ops = torch.ops.attnhead_ext
@@ -35,6 +36,16 @@ def test_meta_tensors(attend):
     out = attend(q, q, q[..., :3], causal=True)
     out.sum().backward()
     assert (out.shape, q.grad.shape) == ((2, 4, 5, 3), q.shape)
+
+
+@fused_and_staged
+def test_inside_a_compiled_function(attend):
+    def layer(q, k, v):
+        return attend(2 * q, k, v, causal=True).tanh()
+
+    *inputs, grad = torch.randn(4, 2, 3, 9, 8)
+    compiled = value_and_gradients(torch.compile(layer, backend="aot_eager"), inputs, grad)
+    torch.testing.assert_close(compiled, value_and_gradients(layer, inputs, grad))
 
 
 def test_public_names():

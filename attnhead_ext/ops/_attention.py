@@ -61,7 +61,7 @@ def attend(
     _arguments.require_no_dropout(dropout_p)
     scale = _arguments.resolve_scale(scale, q.shape[-1])
     mask = _arguments.prepare_mask(mask_name, mask, (q_name, q), k.shape[-2], follow_autocast=True)
-    out: Tensor = _Attention.apply(q, k, v, mask, scale, diagonal)[0]
+    out: Tensor = _Attention.call(q, k, v, mask, scale, diagonal)[0]
     return out
 
 

@@ -32,6 +32,12 @@ class Kernel(torch.autograd.Function):
         # `apply` asks for this at every call, and working it out is a quarter of a small call.
         cls.forward.__signature__ = inspect.signature(cls.forward)  # type: ignore[attr-defined]
 
+    @classmethod
+    def call(cls, *arguments: Any) -> Any:
+        """`apply`, behind a graph break: torch.compile fails on a `forward(*arguments)`."""
+        apply = torch.compiler.disable(cls.apply) if torch.compiler.is_compiling() else cls.apply
+        return apply(*arguments)
+
 
 class BackwardKernel(Kernel):
     """Base of the Functions around backward kernels.

@@ -19,7 +19,7 @@ def qk_scores(q: Tensor, k: Tensor, scale: float | None = None) -> Tensor:
     _arguments.require_grouped_heads(("k", keys), ("q", queries))
     _arguments.require_same_size("dims", "k", keys.shape[-1], "q", queries.shape[-1])
     scale = _arguments.resolve_scale(scale, queries.shape[-1])
-    scores = _Product.apply(queries, keys.mT, queries.shape[-3], scale)
+    scores = _Product.call(queries, keys.mT, queries.shape[-3], scale)
     return _arguments.shaped_like_inputs(scores, q, k)
 
 
@@ -33,7 +33,7 @@ def masked_softmax(scores: Tensor, mask: Tensor | None = None, *, causal: bool =
     per_head = _arguments.with_heads(scores)
     queries, keys = scores.shape[-2:]
     mask = _arguments.prepare_mask("mask", mask, ("scores", per_head), keys)
-    pattern = _Softmax.apply(per_head, mask, _arguments.diagonal_for(causal, queries, keys))
+    pattern = _Softmax.call(per_head, mask, _arguments.diagonal_for(causal, queries, keys))
     return _arguments.shaped_like_inputs(pattern, scores)
 
 
@@ -45,7 +45,7 @@ def aggregate_values(pattern: Tensor, v: Tensor) -> Tensor:
     weights, values = _arguments.prepare_inputs(("pattern", pattern), ("v", v))
     _arguments.require_grouped_heads(("v", values), ("pattern", weights))
     _arguments.require_same_size("keys", "v", values.shape[-2], "pattern", weights.shape[-1])
-    out = _Product.apply(weights, values, weights.shape[-3], 1.0)
+    out = _Product.call(weights, values, weights.shape[-3], 1.0)
     return _arguments.shaped_like_inputs(out, pattern, v)
 
 
