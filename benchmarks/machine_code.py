@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import triton
@@ -26,15 +26,21 @@ class MachineCode:
     opcodes: set[str]
 
 
-def assemble(ptx: str, architecture: int) -> MachineCode:
+@cache
+def _ptxas() -> Path:
     cuda = toolchain.find_cuda()
     assert cuda is not None
+    return cuda.root / "bin" / "ptxas"
+
+
+@cache
+def assemble(ptx: str, architecture: int) -> MachineCode:
     cuobjdump = Path(triton.knobs.nvidia.cuobjdump.path)
     target = toolchain.target_name(str(architecture))
     with tempfile.TemporaryDirectory() as folder:
         source, binary = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
         source.write_text(ptx)
-        ptxas = [cuda.root / "bin" / "ptxas", "-v", f"-arch=sm_{target}", source, "-o", binary]
+        ptxas = [_ptxas(), "-v", f"-arch=sm_{target}", source, "-o", binary]
         log = subprocess.check_output(list(map(str, ptxas)), stderr=subprocess.STDOUT, text=True)
         # cuobjdump runs the nvdisasm that lies beside it.
         listing = subprocess.check_output(
@@ -64,6 +70,7 @@ def blocks_per_multiprocessor(
     return min(min(most_warps, warps_by_registers) // warps, by_shared)
 
 
+@cache
 def short_name(mangled: str) -> str:
     """A kernel's name, without its namespaces and template arguments."""
     name = subprocess.check_output(["c++filt", "--no-params", mangled], text=True)
