@@ -3,6 +3,8 @@
 from attnhead_ext import reference
 from attnhead_ext.nn._head import AttentionHead
 from attnhead_ext.ops._attention import attention
+from attnhead_ext.ops._merge import merge_attention
+from attnhead_ext.ops._packed import attention_packed
 from attnhead_ext.ops._sdpa import scaled_dot_product_attention
 from attnhead_ext.ops._stages import aggregate_values, masked_softmax, qk_scores
 
@@ -10,7 +12,9 @@ __all__ = [
     "AttentionHead",
     "aggregate_values",
     "attention",
+    "attention_packed",
     "masked_softmax",
+    "merge_attention",
     "qk_scores",
     "reference",
     "scaled_dot_product_attention",

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from rich.console import Console
-from rich.progress import track
 from rich.table import Table
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -18,6 +16,7 @@ import attnhead_ext as ah
 from attnhead_ext._accuracy import Function, measure_errors, value_and_gradients
 from attnhead_ext._timing import time_interleaved
 from attnhead_ext._unfused import unfused_attention
+from command_line import Run, start
 from machine import fma_loop, peak_memory
 
 LAYERS = ((512, 8, 64), (4096, 32, 128), (12288, 96, 128))  # d_model, heads, d_head
@@ -80,12 +79,10 @@ def suites(device: torch.device) -> dict[str, list[Case]]:
     return {"sweep": sweep, "layers": layers}
 
 
-def measure(
-    case: Case, device: torch.device, dtype: torch.dtype, seconds: float
-) -> Iterator[Result]:
+def measure(case: Case, run: Run) -> Iterator[Result]:
     """One result for each of PASSES."""
     shape = (case.batch, case.heads, case.tokens, case.dim)
-    *inputs, grad = (torch.randn(shape, device=device, dtype=dtype) for _ in range(4))
+    *inputs, grad = (run.randn(*shape) for _ in range(4))
     functions = case.functions()
 
     *one_head, one_grad = (tensor[:1, :1] for tensor in (*inputs, grad))
@@ -98,12 +95,12 @@ def measure(
     both: list[Callable[[], object]] = [
         partial(value_and_gradients, f, inputs, grad) for f in functions
     ]
-    ceiling = [fma_loop()] if (device.type, dtype) == ("cpu", torch.float32) else []
+    ceiling = [fma_loop()] if (run.device.type, run.dtype) == ("cpu", torch.float32) else []
     for calls, work in zip((forward, both), PASSES.values(), strict=True):
-        times = time_interleaved([*calls, *ceiling], device, seconds)
+        times = time_interleaved([*calls, *ceiling], run.device, run.seconds)
         fma_peak = ceiling[0]() / times.pop() if ceiling else None
         rates = [work * case.forward_operations / time for time in times]
-        yield Result(case, rates, [peak_memory(call, device) for call in calls], fma_peak)
+        yield Result(case, rates, [peak_memory(call, run.device) for call in calls], fma_peak)
 
 
 def mean_rates(results: Sequence[Result]) -> tuple[float, float]:
@@ -144,40 +141,20 @@ def report(title: str, results: tuple[Result, ...]) -> Table:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    default_device = "cuda" if torch.cuda.is_available() else "cpu"
-    parser.add_argument("--device", choices=("cpu", "cuda"), default=default_device)
-    parser.add_argument(
-        "--dtype",
-        choices=("float16", "bfloat16", "float32", "float64"),
-        help="default: float32 on the CPU, bfloat16 on a GPU",
-    )
     parser.add_argument("--sdpa", choices=SDPA_BACKENDS, help="default: torch's own choice")
     parser.add_argument("--suite", choices=("sweep", "layers"), help="default: both")
-    parser.add_argument("--seconds", type=float, default=2.0, help="for each timing; default: 2")
-    options = parser.parse_args()
-    if options.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device is cuda, but torch sees no GPU")
-
-    device, on_cpu = torch.device(options.device), options.device == "cpu"
-    dtype = getattr(torch, options.dtype or ("float32" if on_cpu else "bfloat16"))
-    console = Console(highlight=False, markup=False, width=140)
-    hardware = f"{torch.get_num_threads()} CPU threads" if on_cpu else torch.cuda.get_device_name()
-    console.print(f"torch {torch.__version__}, {hardware}, {dtype}")
-
-    torch.manual_seed(0)
-    for name, cases in suites(device).items():
+    run, options = start(parser)
+    for name, cases in suites(run.device).items():
         if options.suite not in (None, name):
             continue
         with sdpa_kernel(SDPA_BACKENDS[options.sdpa]) if options.sdpa else nullcontext():
-            # Refreshed only between cases, so that no thread competes with the timings.
-            progress = track(cases, name, auto_refresh=False, transient=True, console=console)
-            results = [list(measure(case, device, dtype, options.seconds)) for case in progress]
+            results = [list(measure(case, run)) for case in run.progress(cases, name)]
         means = []
         for title, of_pass in zip(PASSES, zip(*results, strict=True), strict=True):
-            console.print(report(f"{name}: {title}", of_pass))
+            run.console.print(report(f"{name}: {title}", of_pass))
             ours, sdpa = mean_rates(of_pass)
             means.append(f"{title} {ours / 1e9:,.0f} GFLOP/s, {ours / sdpa:.2f}x SDPA")
-        console.print("; ".join(means))
+        run.console.print("; ".join(means))
 
 
 if __name__ == "__main__":

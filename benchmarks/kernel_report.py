@@ -25,7 +25,13 @@ from attnhead_ext._accuracy import value_and_gradients
 from attnhead_ext._unfused import staged_attention
 
 # The operations that a kernel needs for each visible query-key pair and dim.
-USEFUL_OPERATIONS = {"fused_forward": 4, "fused_backward": 10, "tensor_core_product": 2}
+USEFUL_OPERATIONS = {
+    "fused_forward": 4,
+    "decode": 4,
+    "fused_backward": 10,
+    "tensor_core_product": 2,
+}
+DECODING_HEADS = 8
 HEADINGS = (
     "registers",
     "shared\nKiB",
@@ -48,24 +54,30 @@ class Workload:
     causal: bool = False
     mask_dtype: torch.dtype | None = None
     staged: bool = False
+    decoding: bool = False  # one query, for each of DECODING_HEADS that share K and V
 
     def __str__(self) -> str:
         words = [str(self.dtype), f"dim {self.dim}"]
-        words += [name for name in ("causal", "staged") if getattr(self, name)]
+        words += [name for name in ("causal", "staged", "decoding") if getattr(self, name)]
         words += [f"{self.mask_dtype} mask"] if self.mask_dtype else []
         return " ".join(words).replace("torch.", "")
 
     @property
     def visible_pairs(self) -> int:
+        if self.decoding:
+            return DECODING_HEADS * self.tokens
         return self.tokens * (self.tokens + 1) // 2 if self.causal else self.tokens**2
 
     def launches(self, architecture: int) -> list[Any]:
         *inputs, grad = torch.randn(4, self.tokens, self.dim, dtype=self.dtype)
         shape = (self.tokens, self.tokens)
-        mask = torch.ones(shape, dtype=self.mask_dtype) if self.mask_dtype else None
+        mask = torch.randn(shape).clamp(min=0).to(self.mask_dtype) if self.mask_dtype else None
         attend = staged_attention if self.staged else ah.attention
         with emulator.emulating(architecture), emulator.counting() as launches:
-            value_and_gradients(partial(attend, mask=mask, causal=self.causal), inputs, grad)
+            if self.decoding:
+                ah.attention(inputs[0][:1].expand(DECODING_HEADS, 1, -1), *inputs[1:])
+            else:
+                value_and_gradients(partial(attend, mask=mask, causal=self.causal), inputs, grad)
         return list(launches)
 
 
@@ -74,6 +86,7 @@ def workloads(tokens: int) -> Iterator[Workload]:
         yield Workload(tokens, dim)
         yield Workload(tokens, dim, causal=True)
         yield Workload(tokens, dim, mask_dtype=torch.bool)
+        yield Workload(tokens, dim, decoding=True)
     for dtype in (torch.bfloat16, torch.float32):
         yield Workload(tokens, 64, dtype, staged=True)
 

@@ -5,11 +5,12 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
 import attnhead_ext as ah
-from attnhead_ext._accuracy import Function, measure_errors
+from attnhead_ext._accuracy import Function, measure_errors, measure_inference_errors, seeded
 from attnhead_ext._unfused import staged_attention
 
 FAMILIES = ("fused", "staged", "blockwise")
@@ -21,34 +22,58 @@ class Case:
     attend: Function
     dtype: torch.dtype
     dim: int
-    masked: bool = False
+    general: bool = False  # with a mask, and in `attention` every other option
     column_major: bool = False
+    decoding: bool = False
 
     def check(self, device: str) -> None:
         """Two heads that share K and V. Both lengths span several tiles, and end inside one."""
-        shapes = ((2, 136), (1, 176), (1, 176), (2, 136))
+        queries, keys = (3, 528) if self.decoding else (136, 176)
+        shapes = ((2, queries), (1, keys), (1, keys), (2, queries))
         tensors = [torch.randn(*shape, self.dim).to(device, self.dtype) for shape in shapes]
         *inputs, grad = (x.mT.contiguous().mT if self.column_major else x for x in tensors)
-        mask = torch.rand(136, 176, device=device) < 0.7 if self.masked else None
+        options = self._options(queries, keys, device) if self.general else {}
         ours, exact = (
-            partial(attend, mask=mask, causal=True)
+            seeded(partial(attend, causal=True, **options))
             for attend in (self.attend, ah.reference.attention)
         )
-        errors = measure_errors(ours, exact, inputs, grad)
+        if self.decoding:
+            errors = measure_inference_errors(ours, exact, inputs)
+        else:
+            errors = measure_errors(ours, exact, inputs, grad)
         if not all(error.passed for error in errors):
             raise SystemExit(f"wrong result for {self}: {errors}")
+
+    def _options(self, queries: int, keys: int, device: str) -> dict[str, Any]:
+        mask = torch.rand(queries, keys, device=device) < 0.7
+        if self.attend is staged_attention:
+            return {"mask": mask}
+        per_head = torch.tensor([0.1, 0.02], device=device)
+        return {
+            "mask": mask,
+            "dropout_p": 0.0 if self.decoding else 0.1,
+            "window": (100, 0),
+            "keep_first": 3,
+            "softcap": 5.0,
+            "alibi_slopes": per_head,
+            "sinks": per_head,
+            "kv_lengths": torch.tensor(keys - 5, device=device),
+        }
 
 
 def cases(family: str) -> Iterator[Case]:
     """Together, the families launch every kernel."""
     if family == "fused":
-        for dtype, dim, masked in itertools.product(HALF_DTYPES, (56, 128, 200), (False, True)):
-            yield Case(ah.attention, dtype, dim, masked)
+        for dtype, dim in itertools.product(HALF_DTYPES, (56, 128, 200)):
+            yield from (Case(ah.attention, dtype, dim, general) for general in (False, True))
+            yield Case(ah.attention, dtype, dim, general=dim != 128, decoding=True)
         return
     attend, dim = (staged_attention, 40) if family == "staged" else (ah.attention, 264)
     for dtype in (*HALF_DTYPES, torch.float32, torch.float64):
         yield Case(attend, dtype, dim)
-        yield Case(attend, dtype, dim + 1, masked=True, column_major=True)
+        yield Case(attend, dtype, dim + 1, general=True, column_major=True)
+    if family == "blockwise":
+        yield Case(attend, torch.float32, 40, general=True, decoding=True)
 
 
 def main() -> None:

@@ -23,11 +23,12 @@ def _seeded():
 
 @pytest.fixture
 def target(request, monkeypatch):
-    """Also fills the kernels' outputs with NaN first, so that an unwritten element shows."""
+    """Also fills new tensors with NaN or garbage, so that an unwritten element shows."""
     new_empty = torch.Tensor.new_empty
 
     def poisoned(*arguments, **options):
-        return new_empty(*arguments, **options).fill_(torch.nan)
+        tensor = new_empty(*arguments, **options)
+        return tensor.fill_(torch.nan if tensor.is_floating_point() else 0x54)
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
     with request.param.activate():

@@ -1,15 +1,16 @@
 """Where a test body runs, and the helpers that all of them share."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
 import attnhead_ext as ah
 import emulator
-from attnhead_ext._accuracy import measure_errors
+from attnhead_ext import _dropout
+from attnhead_ext._accuracy import measure_errors, measure_inference_errors
 from attnhead_ext._unfused import staged_attention
 from attnhead_ext.ops import _backend
 
@@ -39,6 +40,9 @@ class Target:
 
     def bools(self, *shape, true_share=0.7):
         return (torch.rand(shape) < true_share).to(self.device)
+
+    def tensor(self, values, dtype=None):
+        return torch.tensor(values, dtype=dtype, device=self.device)
 
     def qkv(self, queries, keys, dim, dtype, *, value_dim=None, heads=(2, 2), batch=()):
         value_dim = dim if value_dim is None else value_dim
@@ -80,16 +84,68 @@ fused_and_staged = pytest.mark.parametrize(
 )
 
 
+@contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@contextmanager
+def cpu_threads(count):
+    previous = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(previous)
+
+
+def with_seeds(seeds):
+    """Dropout takes its seeds from the start of this tensor, in the kernels and the reference."""
+
+    def draw(shape, device):
+        return seeds.flatten()[: torch.Size(shape).numel()].view(shape).to(device)
+
+    return mock.patch.object(_dropout, "draw_seeds", draw)
+
+
+SEEDS = torch.randint(2**63 - 1, (64, 8), generator=torch.Generator().manual_seed(1))
+
+
+def assert_passed(errors):
+    assert all(error.passed for error in errors), errors
+
+
 def assert_accurate(ours, reference, inputs, grad=None):
     """The value and every gradient meet the accuracy rule."""
     if grad is None:
         with torch.no_grad():
-            grad = torch.randn_like(reference(*inputs))
-    errors = measure_errors(ours, reference, inputs, grad)
-    assert all(error.passed for error in errors), errors
+            outs = reference(*inputs)
+        grad = tuple(map(torch.randn_like, outs if isinstance(outs, tuple) else [outs]))
+    assert_passed(measure_errors(ours, reference, inputs, grad))
 
 
-def assert_attention_accurate(attend, inputs, grad=None, **options):
-    assert_accurate(
-        partial(attend, **options), partial(ah.reference.attention, **options), inputs, grad
-    )
+def with_options(attend, inputs, options):
+    """A function of q, k, v and the options that have gradients, and its inputs."""
+    given = {name: options.get(name) for name in ("mask", "sinks")}
+    learned = {name: x for name, x in given.items() if x is not None and x.is_floating_point()}
+
+    def function(q, k, v, *others):
+        return attend(q, k, v, **options | dict(zip(learned, others, strict=True)))
+
+    return function, [*inputs, *learned.values()]
+
+
+def assert_attention_accurate(
+    attend, inputs, grad=None, reference=ah.reference.attention, trains=True, **options
+):
+    """Checks the gradients of a float mask and of sinks too, and decoding where it may run."""
+    (ours, _), (exact, leaves) = (with_options(f, inputs, options) for f in (attend, reference))
+    with with_seeds(SEEDS):
+        if trains:
+            assert_accurate(ours, exact, leaves, grad)
+        if not trains or inputs[0].shape[-2] <= 16 or "kv_lengths" in options:
+            assert_passed(measure_inference_errors(ours, exact, leaves))

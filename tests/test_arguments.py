@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.utils.dlpack import to_dlpack
 
 import attnhead_ext as ah
-from attnhead_ext.ops import _backend
+from attnhead_ext.ops import _backend, _options
+from attnhead_ext.ops._problem import Results
 
 ones = torch.ones
 GOOD = {"q": ones(2, 8, 4, 16), "k": ones(2, 2, 5, 16), "v": ones(2, 2, 5, 3)}
@@ -43,13 +43,40 @@ def raises(kind, message):
         ({"mask": ones(5, 4)}, ValueError, "mask has shape [5, 4]"),
         ({"mask": ones(1, 2, 8, 4, 5)}, ValueError, "mask has shape [1, 2, 8, 4, 5]"),
         ({"mask": ones(4, 5, device="meta")}, ValueError, "mask is on meta"),
-        ({"mask": ones(4, 5, requires_grad=True)}, NotImplementedError, "mask requires a gradient"),
         ({"causal": "no"}, TypeError, "causal is a str"),
         ({"scale": ones(())}, TypeError, "scale is a Tensor"),
         ({"scale": math.nan}, ValueError, "scale is nan"),
         ({"scale": -math.inf}, ValueError, "scale is -inf"),
         ({"dropout_p": 1.5}, ValueError, "dropout_p is 1.5"),
-        ({"dropout_p": 0.1}, NotImplementedError, "dropout_p is 0.1"),
+        ({"dropout_p": math.nan}, ValueError, "dropout_p is nan"),
+        ({"dropout_p": None}, TypeError, "dropout_p is a NoneType"),
+        ({"window": 3}, TypeError, "window is 3, and must be (left, right)"),
+        ({"window": (1, 2, 3)}, TypeError, "window is (1, 2, 3)"),
+        ({"window": (1.5, 0)}, TypeError, "a side of window is a float"),
+        ({"window": (None, 0)}, TypeError, "a side of window is a NoneType"),
+        ({"window": (0, -2)}, ValueError, "a side of window is -2"),
+        ({"window": -2 * ones(8, 2).long()}, ValueError, "a side of window is -2"),
+        ({"window": ones(8, 2)}, TypeError, "window has dtype torch.float32"),
+        ({"window": ones(2, 2).long()}, ValueError, "window has shape [2, 2], and must have"),
+        ({"keep_first": -1}, ValueError, "keep_first is -1"),
+        ({"keep_first": False}, TypeError, "keep_first is a bool"),
+        ({"softcap": 0}, ValueError, "softcap is 0"),
+        ({"softcap": math.inf}, ValueError, "softcap is inf"),
+        ({"softcap": math.nan}, ValueError, "softcap is nan"),
+        ({"softcap": "30"}, TypeError, "softcap is a str"),
+        ({"alibi_slopes": ones(2)}, ValueError, "alibi_slopes has shape [2]"),
+        ({"alibi_slopes": [1.0] * 8}, TypeError, "alibi_slopes is a list"),
+        ({"alibi_slopes": ones(8).requires_grad_()}, NotImplementedError, "alibi_slopes requires"),
+        ({"sinks": ones(2, 8)}, ValueError, "sinks has shape [2, 8], and must have [heads], [8]"),
+        ({"sinks": ones(8).long()}, TypeError, "sinks has dtype torch.int64"),
+        ({"sinks": ones(8, device="meta")}, ValueError, "sinks is on meta"),
+        ({"kv_lengths": 3}, TypeError, "kv_lengths is a int"),
+        ({"kv_lengths": ones(2)}, TypeError, "kv_lengths has dtype torch.float32"),
+        ({"kv_lengths": ones(2).bool()}, TypeError, "kv_lengths has dtype torch.bool"),
+        ({"kv_lengths": ones(3).long()}, ValueError, "kv_lengths has shape [3]"),
+        ({"kv_lengths": torch.tensor([5, 6])}, ValueError, "kv_lengths holds 6"),
+        ({"kv_lengths": torch.tensor([-1, 5])}, ValueError, "kv_lengths holds -1"),
+        ({"return_lse": 1}, TypeError, "return_lse is a int"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -75,10 +102,48 @@ def test_stages(function, arguments, message):
         function(*arguments)
 
 
-def test_a_learned_mask_works_when_no_gradient_is_taken():
-    with torch.no_grad():
-        out = ah.attention(**GOOD, mask=ones(4, 5, requires_grad=True))
-    torch.testing.assert_close(out, ones(2, 8, 4, 3))
+OFFSETS = torch.tensor([0, 2, 5])
+PACKED = {"q": ones(5, 4, 8), "k": ones(5, 2, 8), "v": ones(5, 2, 3)}
+PACKED |= {"q_offsets": OFFSETS, "kv_offsets": OFFSETS}
+
+
+@pytest.mark.parametrize(
+    ("changes", "kind", "message"),
+    [
+        ({"q": ones(1, 5, 4, 8)}, ValueError, "q has shape [1, 5, 4, 8], and must be [tokens"),
+        ({"k": ones(5, 3, 8)}, ValueError, "k has 3 heads, which does not divide q's 4"),
+        ({"v": ones(6, 2, 3)}, ValueError, "v has 6 tokens, but k has 5"),
+        ({"q_offsets": [0, 2, 5]}, TypeError, "q_offsets is a list"),
+        ({"q_offsets": OFFSETS.float()}, TypeError, "q_offsets has dtype torch.float32"),
+        ({"q_offsets": OFFSETS[:0]}, ValueError, "q_offsets has shape [0]"),
+        ({"q_offsets": OFFSETS[None]}, ValueError, "q_offsets has shape [1, 3]"),
+        ({"kv_offsets": OFFSETS[:2]}, ValueError, "kv_offsets has 2 entries, but q_offsets has 3"),
+        ({"q_offsets": OFFSETS.flip(0)}, ValueError, "q_offsets goes from 5 to 2"),
+        ({"kv_offsets": OFFSETS + 1}, ValueError, "kv_offsets goes from 3 to 6"),
+        ({"kv_offsets": OFFSETS - 1}, ValueError, "kv_offsets goes from -1 to 1"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_attention_packed(changes, kind, message):
+    with raises(kind, message):
+        ah.attention_packed(**PACKED | changes)
+
+
+@pytest.mark.parametrize(
+    ("outs", "lses", "kind", "message"),
+    [
+        ([], [], ValueError, "outs is empty"),
+        ([ones(2, 3)], 1.0, TypeError, "lses is a single float"),
+        ([ones(2, 3)], [None], TypeError, "lses[0] is a NoneType"),
+        ([ones(2, 3)] * 2, [ones(2)], ValueError, "lses has 1 parts, but outs has 2"),
+        ([ones(2, 3), ones(2, 4)], [ones(2)] * 2, ValueError, "outs[1] has shape [2, 4]"),
+        ([ones(2, 3)], [ones(2, 1)], ValueError, "lses[0] has shape [2, 1]"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_merge_attention(outs, lses, kind, message):
+    with raises(kind, message):
+        ah.merge_attention(outs, lses)
 
 
 def test_a_tensor_whose_storage_was_freed():
@@ -95,22 +160,32 @@ def test_a_cuda_tensor_on_a_cpu_only_build_says_how_to_rebuild(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("position", "wrong", "name"),
+    ("name", "wrong"),
     [
-        (1, ones(1, 5, 7), "k"),
-        (1, ones(3, 5, 8), "k"),
-        (2, ones(1, 4, 8), "v"),
-        (2, ones(1, 5, 8).half(), "v"),
-        (2, ones(2, 1, 5, 8), "v"),
-        (3, ones(2, 4, 4), "mask"),
-        (4, ones(2, 3, 8), "out"),
-        (4, None, "out"),
-        (5, ones(2, 4, 1), "row_state"),
+        ("k", ones(1, 5, 7)),
+        ("k", ones(3, 5, 8)),
+        ("v", ones(1, 4, 8)),
+        ("v", ones(1, 5, 8).half()),
+        ("mask", ones(2, 4, 4)),
+        ("sinks", ones(1)),
+        ("slopes", ones(2).double()),
+        ("windows", ones(2, 1).long()),
+        ("kv_lengths", ones(3)),
+        ("kv_lengths", ones(2).long()),
+        ("query_spans", ones(3, 1).long()),
+        ("seeds", ones(2).int()),
+        ("out", ones(2, 3, 8)),
+        ("out", None),
+        ("lse", ones(2, 3)),
+        ("row_state", ones(2, 4, 1)),
     ],
 )
-def test_the_extension_checks_again_what_python_has_checked(position, wrong, name):
-    tensors = [ones(2, 4, 8), ones(1, 5, 8), ones(1, 5, 8), None, ones(2, 4, 8), ones(2, 4, 2)]
-    tensors[position] = wrong
-    capsules = tuple(tensor if tensor is None else to_dlpack(tensor) for tensor in tensors)
+def test_the_extension_checks_again_what_python_has_checked(name, wrong):
+    q, k = ones(3, 2, 4, 8), ones(3, 1, 5, 8)
+    backend = _backend.backend_for(q)
+    problem, results = (
+        fields._replace(**{name: wrong}) if name in fields._fields else fields
+        for fields in (_options.problem(q, k, k, None, False, 1, 0), Results(q, None, None))
+    )
     with pytest.raises(ValueError, match=f"^{name} must"):
-        _backend.backend_for(tensors[0]).kernels.attention(capsules, 1.0, 0)
+        backend.kernels.attention(problem.exported(backend), backend.capsules(*results))

@@ -4,10 +4,8 @@ import pytest
 import torch
 
 import attnhead_ext as ah
-from attnhead_ext._accuracy import value_and_gradients
 from attnhead_ext.ops import _blockwise
 from targets import (
-    CPU_TARGETS,
     CUDA_TARGETS,
     EVERY_TARGET,
     HALF_DTYPES,
@@ -95,34 +93,3 @@ def test_several_blocks_of_queries(target, monkeypatch, dtype, causal, queries, 
     monkeypatch.setattr(_blockwise, "_SCORES_PER_BLOCK", 1)
     inputs = target.qkv(queries, keys, 16, dtype, value_dim=264, heads=(2, 1))
     assert_attention_accurate(ah.attention, inputs, mask=target.bools(queries, keys), causal=causal)
-
-
-def assert_repeatable(inputs, runs):
-    grad = torch.randn_like(inputs[0])
-    first, *others = (value_and_gradients(ah.attention, inputs, grad) for _ in range(runs))
-    for other in others:
-        assert all(map(torch.equal, first, other))
-
-
-def test_deterministic_mode_gives_the_same_bits(target):
-    inputs = target.qkv(130, 700, 64, torch.float16, heads=(2, 1))
-    assert_attention_accurate(ah.attention, inputs)
-    torch.use_deterministic_algorithms(True)
-    try:
-        assert_repeatable(inputs, runs=5)
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
-@on(CPU_TARGETS)
-@pytest.mark.parametrize("threads", [1, 2, 3, 7, 16])
-@pytest.mark.parametrize("heads", [(1, 1), (6, 2), (5, 5)], ids=str)
-def test_any_thread_count_is_right_and_repeatable(target, threads, heads):
-    inputs = target.qkv(700, 800, 16, torch.float32, heads=heads)
-    previous = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        assert_attention_accurate(ah.attention, inputs, causal=True)
-        assert_repeatable(inputs, runs=3)
-    finally:
-        torch.set_num_threads(previous)

@@ -6,7 +6,7 @@ import torch
 
 from attnhead_ext import cli
 from attnhead_ext.cli import _check
-from attnhead_ext.ops import _backend
+from attnhead_ext.ops import _backend, _stages
 
 
 @pytest.fixture
@@ -26,8 +26,8 @@ def test_check_prints_a_line_for_each_family(tmp_path):
 @pytest.mark.usefixtures("_without_timing")
 @pytest.mark.parametrize("factor", [1.001, torch.nan])
 def test_check_fails_on_a_wrong_kernel(monkeypatch, capsys, factor):
-    right = _backend.Backend.softmax_backward
-    monkeypatch.setattr(_backend.Backend, "softmax_backward", lambda *a: right(*a).mul_(factor))
+    right = _stages._softmax_backward
+    monkeypatch.setattr(_stages, "_softmax_backward", lambda *a: right(*a).mul_(factor))
     assert cli.main(["check"]) == 1
     assert "Wrong results from: cpu" in capsys.readouterr().out
 

@@ -144,6 +144,12 @@ def test_more_than_65535_heads_in_fused_attention(target):
     ).eps * exact.abs().max()
 
 
+def test_torch_keeps_its_subnormal_numbers_after_a_call():
+    """The CPU kernels flush them, on the same threads."""
+    ah.attention(*torch.randn(3, 8, 256, 16))
+    assert (torch.full((1 << 20,), 1e-38) / 16).all()
+
+
 @fused_and_staged
 def test_autocast_casts_as_torch_does(target, attend):
     inputs, mask = target.qkv(20, 30, 16, torch.float32), target.randn(20, 30).bfloat16().float()

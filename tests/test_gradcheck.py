@@ -5,7 +5,7 @@ import torch
 from torch.autograd import gradcheck, gradgradcheck
 
 import attnhead_ext as ah
-from targets import fused_and_staged
+from targets import SEEDS, fused_and_staged, with_seeds
 
 
 def leaves(target, *shapes):
@@ -45,6 +45,27 @@ def test_masked_softmax(target, mask_kind, causal):
 def test_attention(target, mask_kind, causal):
     attend = partial(ah.attention, mask=mask_of(mask_kind, target, 3, 4), causal=causal)
     assert gradcheck(attend, leaves(target, (4, 3, 3), (2, 4, 3), (2, 4, 2)))
+
+
+@pytest.mark.parametrize("bias_shape", [(4, 3, 5), (5,), (3, 1)], ids=str)
+def test_attention_with_every_option_at_once(target, bias_shape):
+    options = {"causal": True, "window": (1, 0), "keep_first": 1, "softcap": 2.0, "dropout_p": 0.3}
+    options |= {"alibi_slopes": target.randn(4), "kv_lengths": target.tensor([4])}
+
+    def attend(q, k, v, bias, sinks):
+        return ah.attention(q, k, v, bias, sinks=sinks, return_lse=True, **options)
+
+    with with_seeds(SEEDS):
+        assert gradcheck(attend, leaves(target, (4, 3, 2), (2, 5, 2), (2, 5, 1), bias_shape, (4,)))
+
+
+def test_attention_packed(target):
+    offsets = target.tensor([0, 2, 2, 3]), target.tensor([0, 1, 2, 4])
+
+    def attend(q, k, v):
+        return ah.attention_packed(q, k, v, *offsets, return_lse=True)
+
+    assert gradcheck(attend, leaves(target, (3, 2, 2), (4, 1, 2), (4, 1, 2)))
 
 
 def test_attention_head(target):

@@ -2,39 +2,13 @@
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
-import attnhead_ext as ah
-from attnhead_ext._unfused import staged_attention
+from layouts import LAYOUTS
 from targets import (
-    DTYPES,
     assert_attention_accurate,
     each_dtype,
     fused_and_staged,
 )
-
-
-def _swapped(x, a, b):
-    return x.transpose(a, b).contiguous().transpose(a, b)
-
-
-def _in_wider_rows(x, extra):
-    """What lies between the rows is NaN, or True."""
-    return torch.nn.functional.pad(x, (0, extra), value=torch.nan)[..., : x.shape[-1]]
-
-
-LAYOUTS = {
-    "contiguous": lambda x: x,
-    "tokens before heads": lambda x: _swapped(x, -2, -3),
-    "column-major": lambda x: _swapped(x, -1, -2),
-    "every other column": lambda x: x.repeat_interleave(2, -1)[..., ::2],
-    "aligned slice": lambda x: _in_wider_rows(x, 8),
-    "odd row stride": lambda x: _in_wider_rows(x, 1),
-    "odd start": lambda x: torch.cat([x.new_ones(1), x.flatten()])[1:].view(x.shape),
-    "one row expanded": lambda x: x[..., :1, :].expand(x.shape),
-    "one element expanded": lambda x: x.flatten()[0].expand(x.shape),
-}
 
 
 @fused_and_staged
@@ -45,36 +19,6 @@ def test_every_tensor_in_one_layout(target, attend, dtype, layout):
     others = target.randn(2, 2, 40, 24, dtype=dtype), target.randn(2, 2, 40, 72, dtype=dtype)
     *inputs, grad, mask = map(LAYOUTS[layout], [*inputs, *others])
     assert_attention_accurate(attend, inputs, grad, mask=mask)
-
-
-@settings(
-    max_examples=60,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.differing_executors],
-)
-@given(data=st.data())
-def test_any_mix_of_shapes_layouts_and_options(target, data):
-    def choose(*choices):
-        return data.draw(st.sampled_from(choices))
-
-    def laid_out(tensor):
-        return LAYOUTS[choose(*LAYOUTS)](tensor)
-
-    torch.manual_seed(0)
-    queries, keys, dim, value_dim = (data.draw(st.integers(1, top)) for top in (200, 200, 140, 140))
-    dtype, heads, batch = choose(*DTYPES), choose((1, 1), (2, 2), (3, 1)), choose((), (2,))
-    inputs = target.qkv(queries, keys, dim, dtype, value_dim=value_dim, heads=heads, batch=batch)
-    grad = target.randn(*batch, heads[0], queries, value_dim, dtype=dtype)
-    make_mask = choose(None, target.bools, target.randn)
-    assert_attention_accurate(
-        choose(ah.attention, staged_attention),
-        list(map(laid_out, inputs)),
-        laid_out(grad),
-        mask=make_mask and laid_out(make_mask(choose(1, heads[0]), choose(1, queries), keys)),
-        causal=choose(False, True),
-    )
 
 
 @fused_and_staged

@@ -71,5 +71,3 @@ def test_errors_use_torchs_argument_names():
         ah.scaled_dot_product_attention(query, key, key)
     with pytest.raises(ValueError, match="attn_mask has shape"):
         ah.scaled_dot_product_attention(query, query, query, torch.ones(2, 2))
-    with pytest.raises(NotImplementedError, match="dropout_p"):
-        ah.scaled_dot_product_attention(query, query, query, None, 0.1)

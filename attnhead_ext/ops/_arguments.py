@@ -6,9 +6,9 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from attnhead_ext.ops._backend import MAX_LENGTH
+from attnhead_ext.ops._backend import MAX_HEAD_DIM, MAX_LENGTH
 
-_FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 Named = tuple[str, Tensor]
 
@@ -29,12 +29,16 @@ def autocast(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def check_input(name: str, tensor: Tensor) -> None:
-    require_tensor(name, tensor)
-    if tensor.dtype not in _FLOAT_DTYPES:
+def require_float(name: str, tensor: Tensor) -> None:
+    if tensor.dtype not in FLOAT_DTYPES:
         raise TypeError(
             f"{name} has dtype {tensor.dtype}, and must be float16, bfloat16, float32 or float64"
         )
+
+
+def check_input(name: str, tensor: Tensor) -> None:
+    require_tensor(name, tensor)
+    require_float(name, tensor)
     if not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta):
         raise ValueError(f"{name} is on {tensor.device}, and must be on the CPU or a CUDA device")
     if tensor.dim() < 2:
@@ -54,7 +58,7 @@ def prepare_inputs(*inputs: Named) -> list[Tensor]:
     first_name, first = inputs[0][0], tensors[0]
     batch = first.shape[:-3]
     for (name, _), tensor in zip(inputs[1:], tensors[1:], strict=True):
-        _require_same_device((name, tensor), (first_name, first))
+        require_same_device((name, tensor), (first_name, first))
         if tensor.dtype != first.dtype:
             raise TypeError(f"{name} has dtype {tensor.dtype}, but {first_name} has {first.dtype}")
         if tensor.shape[:-3] != batch:
@@ -90,74 +94,32 @@ def require_flag(name: str, value: object) -> None:
         raise TypeError(f"{name} is a {type(value).__name__}, and must be True or False")
 
 
-def diagonal_for(causal: bool, queries: int, keys: int) -> int:
-    """Query i sees key j when j <= i + diagonal. Causal puts the last query at the last key."""
-    require_flag("causal", causal)
-    return keys - queries if causal else keys
+def require_attention_shapes(names: tuple[str, str, str], q: Tensor, k: Tensor, v: Tensor) -> None:
+    q_name, k_name, v_name = names
+    require_grouped_heads((k_name, k), (q_name, q))
+    require_same_size("dims", k_name, k.shape[-1], q_name, q.shape[-1])
+    require_same_size("heads", v_name, v.shape[-3], k_name, k.shape[-3])
+    require_same_size("tokens", v_name, v.shape[-2], k_name, k.shape[-2])
+    for name, dim in ((q_name, q.shape[-1]), (v_name, v.shape[-1])):
+        if dim > MAX_HEAD_DIM:
+            raise ValueError(f"{name} has a head dim of {dim}, and the limit is {MAX_HEAD_DIM}")
 
 
 def resolve_scale(scale: float | None, dim: int) -> float:
     if scale is None:
         return 1 / math.sqrt(max(dim, 1))
-    _require_number("scale", scale)
+    require_number("scale", scale)
     if not abs(scale) < math.inf:
         raise ValueError(f"scale is {scale}, and must be finite")
     return float(scale)
 
 
-def require_no_dropout(dropout_p: float) -> None:
-    _require_number("dropout_p", dropout_p)
-    if not 0 <= dropout_p <= 1:
-        raise ValueError(f"dropout_p is {dropout_p}, and must be between 0 and 1")
-    if dropout_p > 0:
-        raise NotImplementedError(f"dropout_p is {dropout_p}, but dropout is not implemented")
-
-
-def prepare_mask(
-    name: str, mask: Tensor | None, per_query: Named, keys: int, follow_autocast: bool = False
-) -> Tensor | None:
-    """Returns a view of shape [*batch, heads, queries, keys], in a dtype that the kernels read."""
-    if mask is None:
-        return None
-    require_tensor(name, mask)
-    _require_same_device((name, mask), per_query)
-    if mask.dtype not in (torch.bool, *_FLOAT_DTYPES):
-        raise TypeError(f"{name} has dtype {mask.dtype}, and must be boolean or floating-point")
-    if mask.requires_grad and torch.is_grad_enabled():
-        raise NotImplementedError(f"{name} requires a gradient, which is not implemented for masks")
-    shape = (*per_query[1].shape[:-1], keys)
-    pairs = zip(reversed(mask.shape), reversed(shape), strict=False)
-    if mask.dim() > len(shape) or any(size != 1 and size != full for size, full in pairs):
-        raise ValueError(
-            f"{name} has shape {list(mask.shape)}, which does not broadcast to the scores' "
-            f"{list(shape)}"
-        )
-    if follow_autocast and mask.is_floating_point():
-        mask = autocast(_without_expansion(mask))
-    if mask.dtype not in (torch.bool, torch.float32, per_query[1].dtype):
-        mask = _as_float32(mask)
-    return mask.expand(shape)
-
-
-def _without_expansion(tensor: Tensor) -> Tensor:
-    """Undoes `expand`, so that a conversion copies no more than the tensor stores."""
-    return tensor[tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())]
-
-
-def _as_float32(mask: Tensor) -> Tensor:
-    """Finite values stay finite."""
-    mask = _without_expansion(mask)
-    largest = torch.finfo(torch.float32).max
-    narrowed = mask.float()
-    return narrowed.where(mask.isinf(), narrowed.clamp(-largest, largest))
-
-
-def _require_number(name: str, value: object) -> None:
+def require_number(name: str, value: object) -> None:
     if not isinstance(value, float | int | Real):
         raise TypeError(f"{name} is a {type(value).__name__}, and must be a number")
 
 
-def _require_same_device(one: Named, other: Named) -> None:
+def require_same_device(one: Named, other: Named) -> None:
     if one[1].device != other[1].device:
         raise ValueError(f"{one[0]} is on {one[1].device}, but {other[0]} is on {other[1].device}")
 

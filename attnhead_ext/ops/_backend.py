@@ -21,6 +21,7 @@ except ModuleNotFoundError as error:
 
 MAX_LENGTH = _C.max_length
 MAX_HEAD_DIM = _C.max_head_dim
+MASK_CELL = _C.mask_cell  # the queries and keys that one byte of a mask's summary covers
 BUILT_WITH_CUDA = hasattr(_C, "Cuda")
 CPU_INSTRUCTION_SETS = _C.Cpu.instruction_sets()  # fastest first
 
@@ -37,22 +38,6 @@ class Backend:
 
     def capsules(self, *tensors: Tensor | None) -> tuple[Any, ...]:
         return tuple([None if tensor is None else self.export(tensor) for tensor in tensors])
-
-    def product(
-        self, left: Tensor, right: Tensor, out: Tensor, scale: float = 1.0, accumulate: bool = False
-    ) -> Tensor:
-        left_capsule, right_capsule, out_capsule = self.capsules(left, right, out)
-        self.kernels.product(left_capsule, right_capsule, out_capsule, scale, accumulate)
-        return out
-
-    def softmax(self, scores: Tensor, mask: Tensor | None, out: Tensor, diagonal: int) -> Tensor:
-        scores_capsule, mask_capsule, out_capsule = self.capsules(scores, mask, out)
-        self.kernels.softmax(scores_capsule, mask_capsule, out_capsule, diagonal)
-        return out
-
-    def softmax_backward(self, pattern: Tensor, grad_pattern: Tensor, out: Tensor) -> Tensor:
-        self.kernels.softmax_backward(*self.capsules(pattern, grad_pattern, out))
-        return out
 
 
 def backend_for(tensor: Tensor) -> Backend:

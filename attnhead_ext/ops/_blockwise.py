@@ -1,62 +1,156 @@
 """Attention on the staged kernels, one block of queries at a time, so that memory stays linear.
 
 This serves whatever the fused CUDA kernels do not. Scores stay in the arithmetic dtype, and every
-sum has a fixed order.
+sum has a fixed order. The kernels skip the cells of a block that no query sees.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
+import torch
 from torch import Tensor
 
+from attnhead_ext import _dropout
+from attnhead_ext.ops import _options
 from attnhead_ext.ops._backend import Backend
-from attnhead_ext.ops._problem import Gradients, Problem
+from attnhead_ext.ops._problem import Backward, Gradients, Problem, Results
 
 _SCORES_PER_BLOCK = 1 << 24  # enough to fill a GPU, and 64 MiB in float32
-_QUERY_STEP = 128  # the rows of a product kernel's tile
-_KEY_STEP = 8  # keeps a block's rows 16-byte aligned
 
 
-def forward(backend: Backend, problem: Problem) -> tuple[Tensor, Tensor]:
-    out = problem.new_out()
-    for queries, _, block in _blocks(problem):
-        backend.product(_pattern(backend, block), block.v, out[..., queries, :])
-    # Backward takes each softmax again, so it reads no row state.
-    return out, problem.new_row_state().zero_()
+class Block:
+    """Some queries of a problem that is not packed, and the map of their live cells."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        problem: Problem,
+        exported: tuple[Any, ...],
+        queries: range,
+        map_heads: int,
+    ) -> None:
+        assert backend.cuda is not None
+        self.problem, self.queries = problem, slice(queries.start, queries.stop)
+        self.shape = (*problem.q.shape[:-2], len(queries), problem.k.shape[-2])
+        self._cuda, self._capsules = backend.cuda, backend.capsules
+        self._where = (exported, queries.start, queries.stop)
+        cells = [-(-size // self._cuda.live_cell) for size in self.shape[-2:]]
+        self.live = problem.q.new_empty((*self.shape[:-3], map_heads, *cells), dtype=torch.uint8)
+        self._cuda.find_live_cells(*self._where, self._capsules(self.live))
+
+    def new(self, dtype: torch.dtype) -> Tensor:
+        """For a number on each of the block's query-key pairs."""
+        return self.problem.q.new_empty(self.shape, dtype=dtype)
+
+    def pair_up(self, per_query: Tensor, per_key: Tensor, out: Tensor, scale: float) -> Tensor:
+        """out = scale * per_query @ per_key.mT"""
+        tensors = self._capsules(per_query, per_key.mT, out, self.live)
+        self._cuda.live_product(tensors, scale, False, self._cuda.LiveCells.of_out)
+        return out
+
+    def sum_keys(
+        self, pairs: Tensor, per_key: Tensor, out: Tensor, scale: float, live: Tensor | None = None
+    ) -> None:
+        """out = scale * pairs @ per_key"""
+        tensors = self._capsules(pairs, per_key, out, self.live if live is None else live)
+        self._cuda.live_product(tensors, scale, False, self._cuda.LiveCells.of_left)
+
+    def sum_queries(self, pairs: Tensor, per_query: Tensor, out: Tensor, scale: float) -> None:
+        """out += scale * pairs.mT @ per_query"""
+        tensors = self._capsules(pairs.mT, per_query, out, self.live)
+        self._cuda.live_product(tensors, scale, True, self._cuda.LiveCells.of_left_transposed)
+
+    def scores(self) -> Tensor:
+        q, k = self.problem.q[..., self.queries, :], self.problem.k
+        return self.pair_up(q, k, self.new(self.problem.arithmetic), self.problem.scale)
+
+    def pattern(self, scores: Tensor, lse: Tensor | None) -> Tensor:
+        pattern = self.new(self.problem.q.dtype)
+        self._cuda.block_weights(*self._where, self._capsules(self.live, scores, pattern, lse))
+        return pattern
+
+    def gradients(
+        self,
+        grad_pattern: Tensor,
+        grad_lse: Tensor | None,
+        grad_logits: Tensor | None,
+        delta: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the pattern and dS, and fills in the last two arguments."""
+        pattern, grad_scores = self.new(self.problem.q.dtype), self.new(self.problem.q.dtype)
+        forward = (self.live, self.scores(), pattern, None)
+        backward = (grad_pattern, grad_lse, grad_scores, grad_logits, delta)
+        self._cuda.block_gradients(*self._where, self._capsules(*forward, *backward))
+        return pattern, grad_scores
 
 
-def backward(backend: Backend, problem: Problem, grad: Tensor) -> Gradients:
-    grad_q, grad_k, grad_v = sums = problem.zeroed_sums()
-    for queries, keys, block in _blocks(problem):
-        grad_out = grad[..., queries, :]
-        pattern = _pattern(backend, block)
-        grad_pattern = backend.product(grad_out, block.v.mT, _new_scores(block))
-        grad_scores = backend.softmax_backward(
-            pattern, grad_pattern, pattern.new_empty(pattern.shape)
-        )
-        backend.product(grad_scores, block.k, grad_q[..., queries, :], block.scale)
-        backend.product(grad_scores.mT, block.q, grad_k[..., keys, :], block.scale, accumulate=True)
-        backend.product(pattern.mT, grad_out, grad_v[..., keys, :], accumulate=True)
-        del pattern, grad_pattern, grad_scores  # before the next block allocates its own
+def forward(backend: Backend, problem: Problem, results: Results) -> None:
+    out, lse, row_state = results
+    if row_state is not None:
+        row_state.zero_()  # backward takes each softmax again
+    factor = _dropout.factor(problem.dropout_p)
+    for block, rows, _ in _blocks(backend, problem):
+        pattern = block.pattern(block.scores(), _part(lse, rows))
+        block.sum_keys(pattern, block.problem.v, out[..., rows, :], factor)
+        del pattern  # before the next block allocates its own
+
+
+def backward(backend: Backend, problem: Problem, given: Backward) -> Gradients:
+    sums = problem.zeroed_sums()
+    for block, rows, keys in _blocks(backend, problem):
+        _add_gradients(block, given, sums, rows, keys)
     return problem.rounded(sums)
 
 
-def _blocks(problem: Problem) -> Iterator[tuple[slice, slice, Problem]]:
-    """Each block's queries, the keys that they may see, and the smaller problem of the two."""
-    q, k, v, mask, scale, diagonal = problem
-    scores_per_step = q.shape[:-2].numel() * max(k.shape[-2], 1) * _QUERY_STEP
-    size = max(_SCORES_PER_BLOCK // scores_per_step, 1) * _QUERY_STEP
-    for first in range(0, q.shape[-2], size):
-        seen = max(first + size + diagonal, 0)
-        queries, keys = slice(first, first + size), slice(seen + -seen % _KEY_STEP)
-        block_mask = None if mask is None else mask[..., queries, keys]
-        tensors = q[..., queries, :], k[..., keys, :], v[..., keys, :]
-        yield queries, keys, Problem(*tensors, block_mask, scale, diagonal + first)
+def _add_gradients(
+    block: Block, given: Backward, sums: Gradients, rows: slice, keys: slice
+) -> None:
+    problem, (grad_q, grad_k, grad_v) = block.problem, sums
+    factor, grad_out = _dropout.factor(problem.dropout_p), given.grad_out[..., rows, :]
+    grad_logits = None if given.grad_mask is None else block.new(problem.arithmetic).zero_()
+    pattern, grad_scores = block.gradients(
+        block.pair_up(grad_out, problem.v, block.new(problem.arithmetic), factor),
+        _part(given.grad_lse, rows),
+        grad_logits,
+        _part(given.delta, rows),
+    )
+    q = problem.q[..., block.queries, :]
+    block.sum_keys(grad_scores, problem.k, grad_q[..., rows, :], problem.scale)
+    block.sum_queries(grad_scores, q, grad_k[..., keys, :], problem.scale)
+    block.sum_queries(pattern, grad_out, grad_v[..., keys, :], factor)
+    if given.grad_mask is not None and grad_logits is not None:
+        own = given.grad_mask if given.grad_mask.shape[-2] == 1 else given.grad_mask[..., rows, :]
+        own += grad_logits.sum_to_size(own.shape)
 
 
-def _new_scores(block: Problem) -> Tensor:
-    return block.q.new_empty((*block.q.shape[:-1], block.k.shape[-2]), dtype=block.arithmetic)
+def _part(per_row: Tensor | None, rows: slice) -> Tensor | None:
+    return None if per_row is None else per_row[..., rows]
 
 
-def _pattern(backend: Backend, block: Problem) -> Tensor:
-    scores = backend.product(block.q, block.k.mT, _new_scores(block), block.scale)
-    return backend.softmax(scores, block.mask, block.q.new_empty(scores.shape), block.diagonal)
+def _blocks(backend: Backend, whole: Problem) -> Iterator[tuple[Block, slice, slice]]:
+    """Each block, with the rows of the whole problem's q and k that it has."""
+    assert backend.cuda is not None
+    step = backend.cuda.live_cell
+    for problem, first_row, keys in _sequences(whole):
+        heads, queries, _ = problem.q.shape[-3:]
+        scores_per_step = problem.q.shape[:-2].numel() * max(problem.k.shape[-2], 1) * step
+        size = max(_SCORES_PER_BLOCK // scores_per_step, 1) * step
+        exported = problem.exported(backend)
+        for first in range(0, queries, size):
+            own = range(queries)[first : first + size]
+            rows = slice(first_row + own.start, first_row + own.stop)
+            yield Block(backend, problem, exported, own, heads), rows, keys
+
+
+def _sequences(whole: Problem) -> Iterator[tuple[Problem, int, slice]]:
+    """A packed call goes sequence by sequence, for which the host must wait for its offsets."""
+    if whole.query_spans is None or whole.key_spans is None:
+        yield whole, 0, slice(None)
+        return
+    query_spans = _options.read_spans("q_offsets", whole.query_spans, whole.q.shape[-2])
+    key_spans = _options.read_spans("kv_offsets", whole.key_spans, whole.k.shape[-2])
+    unpacked = whole._replace(query_spans=None, key_spans=None)
+    for index, (rows, keys) in enumerate(zip(query_spans, key_spans, strict=True)):
+        q, k, v = whole.q[:, rows], whole.k[:, keys], whole.v[:, keys]
+        seeds = None if whole.seeds is None else whole.seeds[index]
+        yield unpacked._replace(q=q, k=k, v=v, seeds=seeds), rows.start, keys

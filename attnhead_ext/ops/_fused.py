@@ -1,77 +1,90 @@
 """Attention on the fused kernels: the CPU's for every dtype, and the tensor cores' for 16 bits."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from attnhead_ext.ops._backend import Backend
-from attnhead_ext.ops._problem import Gradients, Problem
+from attnhead_ext.ops._problem import Backward, Gradients, Problem, Results
 
 _CHUNK = 8  # the 16-bit elements in one 16-byte copy
 
 
-def fits_tensor_cores(backend: Backend, problem: Problem) -> bool:
+def fits_tensor_cores(backend: Backend, problem: Problem, may_copy_keys: bool = True) -> bool:
     return (
         backend.cuda is not None
         and problem.q.element_size() == 2
         and max(problem.q.shape[-1], problem.v.shape[-1]) <= backend.cuda.max_fused_dim
         and backend.cuda.has_tensor_cores()
+        and (may_copy_keys or (_is_chunked(problem.k) and _is_chunked(problem.v)))
     )
 
 
-def forward(backend: Backend, problem: Problem) -> tuple[Tensor, Tensor]:
-    out, row_state = problem.new_out(), problem.new_row_state()
-    capsules = backend.capsules(*problem[:4], out, row_state)
-    backend.kernels.attention(capsules, problem.scale, problem.diagonal)
-    return out, row_state
+def forward(backend: Backend, problem: Problem, results: Results) -> None:
+    backend.kernels.attention(problem.exported(backend), backend.capsules(*results))
 
 
-def forward_on_tensor_cores(backend: Backend, problem: Problem) -> tuple[Tensor, Tensor]:
-    out, row_state = forward(backend, _chunked_problem(problem))
-    return _unpadded(out, like=problem.v), row_state
+def on_tensor_cores(
+    run: Callable[[Backend, Problem, Results], None],
+    backend: Backend,
+    problem: Problem,
+    results: Results,
+) -> None:
+    chunked, value_dim = _chunked_problem(problem), problem.v.shape[-1]
+    if value_dim % _CHUNK == 0:
+        return run(backend, chunked, results)
+    padded = chunked.new_out()
+    run(backend, chunked, results._replace(out=padded))
+    results.out.copy_(padded[..., :value_dim])
 
 
-def backward_on_cpu(
-    backend: Backend, problem: Problem, out: Tensor, row_state: Tensor, grad: Tensor
-) -> Gradients:
+def backward_on_cpu(backend: Backend, problem: Problem, given: Backward) -> Gradients:
     sums = problem.new_gradients(problem.arithmetic)
-    _backward(backend, problem, (out, row_state), (grad, *sums, None))
+    _backward(backend, problem, given, sums, None)
     return problem.rounded(sums)
 
 
-def backward_on_tensor_cores(
-    backend: Backend, problem: Problem, out: Tensor, row_state: Tensor, grad: Tensor
-) -> Gradients:
+def backward_on_tensor_cores(backend: Backend, problem: Problem, given: Backward) -> Gradients:
     assert backend.cuda is not None
     chunked = _chunked_problem(problem)
     q, v = chunked.q, chunked.v
     per_head = backend.cuda.workspace_shape(q.shape[-2], q.shape[-1], v.shape[-1])
     workspace = q.new_zeros((*q.shape[:-2], *per_head), dtype=torch.float32)
-    grads = chunked.new_gradients()
-    _backward(backend, chunked, (_chunked(out), row_state), (_chunked(grad), *grads, workspace))
-    grad_q, grad_k, grad_v = map(_unpadded, grads, problem[:3])
-    return grad_q, grad_k, grad_v
+    results = given.results._replace(out=_chunked(given.results.out))
+    given = given._replace(results=results, grad_out=_chunked(given.grad_out))
+    padded = chunked.new_gradients()
+    _backward(backend, chunked, given, padded, workspace)
+    if (q.shape, v.shape) == (problem.q.shape, problem.v.shape):
+        return padded
+    grads = problem.new_gradients()
+    for grad, source in zip(grads, padded, strict=True):
+        grad.copy_(source[..., : grad.shape[-1]])
+    return grads
 
 
 def _backward(
-    backend: Backend,
-    problem: Problem,
-    saved: tuple[Tensor, Tensor],
-    grads_and_workspace: tuple[Tensor | None, ...],
+    backend: Backend, problem: Problem, given: Backward, grads: Gradients, workspace: Tensor | None
 ) -> None:
+    results, grad_out, grad_lse, grad_mask, delta = given
     backend.kernels.attention_backward(
-        backend.capsules(*problem[:4], *saved),
-        backend.capsules(*grads_and_workspace),
-        problem.scale,
-        problem.diagonal,
+        problem.exported(backend),
+        backend.capsules(results.out, None, results.row_state),
+        backend.capsules(grad_out, grad_lse, *grads, grad_mask, delta, workspace),
     )
 
 
-def _chunked(tensor: Tensor) -> Tensor:
-    """The tensor itself if its rows are whole, aligned chunks. Otherwise a zero-padded copy."""
-    dim = tensor.shape[-1]
+def _is_chunked(tensor: Tensor) -> bool:
+    """Whether its rows are whole, aligned chunks."""
     aligned = tensor.data_ptr() % 16 == 0 and all(s % _CHUNK == 0 for s in tensor.stride()[:-1])
-    if aligned and tensor.stride(-1) == 1 and dim % _CHUNK == 0:
+    return aligned and tensor.stride(-1) == 1 and tensor.shape[-1] % _CHUNK == 0
+
+
+def _chunked(tensor: Tensor) -> Tensor:
+    """The tensor itself, or else a zero-padded copy."""
+    if _is_chunked(tensor):
         return tensor
+    dim = tensor.shape[-1]
     padded = tensor.new_empty((*tensor.shape[:-1], dim + -dim % _CHUNK))
     padded[..., :dim] = tensor
     padded[..., dim:] = 0
@@ -80,8 +93,3 @@ def _chunked(tensor: Tensor) -> Tensor:
 
 def _chunked_problem(problem: Problem) -> Problem:
     return problem._replace(q=_chunked(problem.q), k=_chunked(problem.k), v=_chunked(problem.v))
-
-
-def _unpadded(tensor: Tensor, like: Tensor) -> Tensor:
-    dim = like.shape[-1]
-    return tensor if tensor.shape[-1] == dim else tensor.narrow_copy(-1, 0, dim)

@@ -4,8 +4,8 @@ import math
 
 from torch import Tensor
 
-from attnhead_ext.ops import _arguments
-from attnhead_ext.ops._attention import attend
+from attnhead_ext.ops import _arguments, _masks, _options
+from attnhead_ext.ops._attention_function import attend
 
 
 def scaled_dot_product_attention(
@@ -19,7 +19,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Torch's function of this name, on our kernels. `dropout_p` must be 0.
+    """Torch's function of this name, on our kernels.
 
     As in torch, and unlike `attention`, `is_causal` lets query i see the keys up to i.
     """
@@ -27,9 +27,10 @@ def scaled_dot_product_attention(
     _arguments.require_flag("enable_gqa", enable_gqa)
     q, k, v = _arguments.prepare_inputs(("query", query), ("key", key), ("value", value))
     q, k, v = _match_heads(q, k, v, enable_gqa)
-    diagonal = 0 if is_causal else k.shape[-2]
-    names = ("query", "key", "value", "attn_mask")
-    out = attend(names, q, k, v, attn_mask, diagonal, scale, dropout_p)
+    _arguments.require_attention_shapes(("query", "key", "value"), q, k, v)
+    mask = _masks.checked("attn_mask", attn_mask, ("query", q), k.shape[-2], follow_autocast=True)
+    problem = _options.problem(q, k, v, mask, is_causal, scale, dropout_p, from_start=True)
+    out, _ = attend(problem, needs_lse=False)
     return _arguments.shaped_like_inputs(out, query, key, value)
 
 

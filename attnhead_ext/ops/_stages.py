@@ -4,7 +4,7 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from attnhead_ext.ops import _arguments
+from attnhead_ext.ops import _arguments, _masks
 from attnhead_ext.ops._backend import Backend
 from attnhead_ext.ops._library import BackwardKernel, Kernel, define_operator
 
@@ -31,9 +31,9 @@ def masked_softmax(scores: Tensor, mask: Tensor | None = None, *, causal: bool =
     """
     _arguments.check_input("scores", scores)
     per_head = _arguments.with_heads(scores)
-    queries, keys = scores.shape[-2:]
-    mask = _arguments.prepare_mask("mask", mask, ("scores", per_head), keys)
-    pattern = _Softmax.call(per_head, mask, _arguments.diagonal_for(causal, queries, keys))
+    _arguments.require_flag("causal", causal)
+    mask = _masks.checked("mask", mask, ("scores", per_head), scores.shape[-1])
+    pattern = _Softmax.call(per_head, mask, causal)
     return _arguments.shaped_like_inputs(pattern, scores)
 
 
@@ -57,19 +57,25 @@ def _run_product(backend: Backend, left: Tensor, right: Tensor, heads: int, scal
     out = _allocate_product(left, right, heads, scale)
     if 0 in (left.numel(), right.numel(), heads):
         return out.zero_()
-    return backend.product(left, right, out, scale)
+    backend.kernels.product(backend.capsules(left, right, out), scale)
+    return out
 
 
 def _allocate_like(first: Tensor, *_: object) -> Tensor:
     return first.new_empty(first.shape)
 
 
-def _run_softmax(backend: Backend, scores: Tensor, mask: Tensor | None, diagonal: int) -> Tensor:
-    return backend.softmax(scores, mask, _allocate_like(scores), diagonal)
+def _run_softmax(backend: Backend, scores: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    pattern = _allocate_like(scores)
+    mask = None if mask is None else _masks.readable(mask, scores.dtype)
+    backend.kernels.softmax(backend.capsules(scores, mask, pattern), causal)
+    return pattern
 
 
 def _run_softmax_backward(backend: Backend, pattern: Tensor, grad: Tensor) -> Tensor:
-    return backend.softmax_backward(pattern, grad, _allocate_like(pattern))
+    grad_scores = _allocate_like(pattern)
+    backend.kernels.softmax_backward(backend.capsules(pattern, grad, grad_scores))
+    return grad_scores
 
 
 _product = define_operator(
@@ -78,7 +84,7 @@ _product = define_operator(
     _allocate_product,
 )
 _softmax = define_operator(
-    "_softmax(Tensor scores, Tensor? mask, SymInt diagonal) -> Tensor", _run_softmax, _allocate_like
+    "_softmax(Tensor scores, Tensor? mask, bool causal) -> Tensor", _run_softmax, _allocate_like
 )
 _softmax_backward = define_operator(
     "_softmax_backward(Tensor pattern, Tensor grad) -> Tensor",
@@ -108,17 +114,17 @@ class _Product(Kernel):
         left, right = ctx.saved_tensors
         grad_left = grad_right = None
         if ctx.needs_input_grad[0]:
-            grad_left = _Product.apply(grad, right.mT, left.shape[-3], ctx.scale)
+            grad_left = _Product.call(grad, right.mT, left.shape[-3], ctx.scale)
         if ctx.needs_input_grad[1] and right.stride(-2) == 1:
             # As for K^T. A gradient laid out like its tensor needs no copy to be accumulated.
-            grad_right = _Product.apply(grad.mT, left, right.shape[-3], ctx.scale).mT
+            grad_right = _Product.call(grad.mT, left, right.shape[-3], ctx.scale).mT
         elif ctx.needs_input_grad[1]:
-            grad_right = _Product.apply(left.mT, grad, right.shape[-3], ctx.scale)
+            grad_right = _Product.call(left.mT, grad, right.shape[-3], ctx.scale)
         return grad_left, grad_right, None, None
 
 
 class _Softmax(Kernel):
-    """(scores, mask, diagonal)"""
+    """(scores, mask, causal)"""
 
     @staticmethod
     def forward(*arguments: Any) -> Tensor:
@@ -130,7 +136,9 @@ class _Softmax(Kernel):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _SoftmaxBackward.apply(*ctx.saved_tensors, grad), None, None
+        grad_scores = _SoftmaxBackward.call(*ctx.saved_tensors, grad)
+        # Autograd sums a broadcast mask's gradient to its shape.
+        return grad_scores, grad_scores if ctx.needs_input_grad[1] else None, None
 
 
 class _SoftmaxBackward(BackwardKernel):

@@ -5,27 +5,38 @@
 namespace attnhead::bindings {
 namespace {
 
-using Arguments = std::vector<const Argument*>;
+using Arguments = std::vector<Argument>;
 
 // A run of merged dimensions steps by the strides of its innermost one.
 struct Run {
   int64_t size;
-  size_t innermost;
+  int innermost;
 };
 
+int64_t broadcast_size(const Arguments& arguments, int dim) {
+  int64_t size = 1;
+  for (const Argument& argument : arguments) {
+    const int64_t own = argument.batch_size(dim);
+    argument.require(own == 1 || size == 1 || own == size, "have a batch shape that broadcasts");
+    if (own != 1) size = own;
+  }
+  return size;
+}
+
 std::vector<Run> merged_dimensions(const Arguments& arguments) {
-  const std::vector<int64_t>& shape = arguments.front()->batch_shape;
+  int dims = 0;
+  for (const Argument& argument : arguments) dims = std::max(dims, argument.batch_dims());
   std::vector<Run> runs;
-  for (size_t dim = 0; dim < shape.size(); ++dim) {
-    if (shape[dim] == 1) continue;
-    const auto continues_run = [&](const Argument* argument) {
-      const std::vector<int64_t>& strides = argument->batch_strides;
-      return strides[runs.back().innermost] == strides[dim] * shape[dim];
+  for (int dim = 0; dim < dims; ++dim) {
+    const int64_t size = broadcast_size(arguments, dim);
+    if (size == 1) continue;
+    const auto continues_run = [&](const Argument& x) {
+      return x.batch_stride(dim) == x.batch_stride(runs.back().innermost) * runs.back().size;
     };
     if (!runs.empty() && std::all_of(arguments.begin(), arguments.end(), continues_run)) {
-      runs.back() = {runs.back().size * shape[dim], dim};
+      runs.back().size *= size;
     } else {
-      runs.push_back({shape[dim], dim});
+      runs.push_back({size, dim});
     }
   }
   return runs;
@@ -35,9 +46,7 @@ void walk(const Arguments& arguments, const Run* run, const Run* end,
           const std::function<void()>& launch) {
   if (run == end) return launch();
   const auto advance = [&](int64_t steps) {
-    for (const Argument* argument : arguments) {
-      argument->tensor.data += steps * argument->batch_strides[run->innermost];
-    }
+    for (const Argument& x : arguments) x.tensor.data += steps * x.batch_stride(run->innermost);
   };
   for (int64_t index = 0; index < run->size; ++index, advance(1)) {
     walk(arguments, run + 1, end, launch);
@@ -48,19 +57,14 @@ void walk(const Arguments& arguments, const Run* run, const Run* end,
 }  // namespace
 
 void for_each_batch_slice(const Arguments& arguments, const std::function<void()>& launch) {
-  const std::vector<int64_t>& shape = arguments.front()->batch_shape;
-  for (const Argument* argument : arguments) {
-    argument->require(argument->batch_shape == shape, "have the other arguments' batch shape");
-  }
-  if (std::count(shape.begin(), shape.end(), 0)) return;
-
   std::vector<Run> runs = merged_dimensions(arguments);
+  if (std::any_of(runs.begin(), runs.end(), [](Run run) { return run.size == 0; })) return;
   if (!runs.empty()) {
     const auto longest =
         std::max_element(runs.begin(), runs.end(), [](Run a, Run b) { return a.size < b.size; });
-    for (const Argument* argument : arguments) {
-      argument->tensor.batches = longest->size;
-      argument->tensor.batch_stride = argument->batch_strides[longest->innermost];
+    for (const Argument& argument : arguments) {
+      argument.tensor.batches = longest->size;
+      argument.tensor.batch_stride = argument.batch_stride(longest->innermost);
     }
     runs.erase(longest);
   }

@@ -1,6 +1,6 @@
 #include <pybind11/stl.h>
 
-#include "bindings/calls.h"
+#include "bindings/backend_class.h"
 #include "cpu/backend.h"
 
 namespace attnhead::bindings {

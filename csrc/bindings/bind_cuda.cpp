@@ -1,7 +1,7 @@
 #include <pybind11/stl.h>
 
-#include "bindings/calls.h"
-#include "cuda/backend.h"
+#include "bindings/backend_class.h"
+#include "bindings/cuda_block_calls.h"
 
 namespace attnhead::bindings {
 
@@ -11,11 +11,20 @@ bool runs_on(const cuda::Backend& backend, DLDevice device) {
 }
 
 void bind_cuda(pybind11::module_& module) {
-  bind_backend<cuda::Backend>(module, "Cuda")
-      .def(pybind11::init<int, uintptr_t>())
+  auto backend = bind_backend<cuda::Backend>(module, "Cuda");
+  pybind11::enum_<LiveCells>(backend, "LiveCells", pybind11::module_local())
+      .value("of_out", LiveCells::kOfOut)
+      .value("of_left", LiveCells::kOfLeft)
+      .value("of_left_transposed", LiveCells::kOfLeftTransposed);
+  backend.def(pybind11::init<int, uintptr_t>())
+      .def("live_product", &live_product)
+      .def("find_live_cells", &find_live_cells)
+      .def("block_weights", &block_weights)
+      .def("block_gradients", &block_gradients)
       .def("has_tensor_cores", &cuda::Backend::has_tensor_cores)
       .def_static("workspace_shape", &cuda::Backend::workspace_shape)
-      .def_readonly_static("max_fused_dim", &cuda::kMaxFusedDim);
+      .def_readonly_static("max_fused_dim", &cuda::kMaxFusedDim)
+      .def_readonly_static("live_cell", &kLiveCell);
 }
 
 }  // namespace attnhead::bindings

@@ -2,73 +2,97 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <string>
 
 namespace attnhead::bindings {
 namespace {
 
 DType dtype_of(DLDataType type) {
-  if (type.code == kDLBool && type.bits == 8) return DType::kBool;
+  if (type.code == kDLFloat && type.bits == 32) return DType::kFloat32;
   if (type.code == kDLBfloat && type.bits == 16) return DType::kBFloat16;
   if (type.code == kDLFloat && type.bits == 16) return DType::kFloat16;
-  if (type.code == kDLFloat && type.bits == 32) return DType::kFloat32;
   if (type.code == kDLFloat && type.bits == 64) return DType::kFloat64;
+  if (type.code == kDLBool && type.bits == 8) return DType::kBool;
+  if (type.code == kDLUInt && type.bits == 8) return DType::kUInt8;
+  if (type.code == kDLInt && type.bits == 32) return DType::kInt32;
+  if (type.code == kDLInt && type.bits == 64) return DType::kInt64;
   return DType::kAbsent;
 }
 
 }  // namespace
 
-Argument::Argument(const char* name, pybind11::handle capsule, Tensor& tensor)
-    : name(name), tensor(tensor) {
+Argument::Argument(const char* name, pybind11::handle capsule, Tensor& tensor, Dims dims)
+    : tensor(tensor), name_(name) {
   if (capsule.is_none()) return;
   require(PyCapsule_IsValid(capsule.ptr(), "dltensor"), "be a DLPack capsule");
-  // The capsule is only borrowed. It keeps the tensor alive, and frees its own record later.
-  const DLTensor& source =
-      static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"))->dl_tensor;
-  require(source.ndim >= 3 && source.strides, "have heads, rows and columns, with strides");
-  tensor.dtype = dtype_of(source.dtype);
-  require(tensor.present(), "be boolean or of a 16, 32 or 64-bit floating-point dtype");
+  source_ =
+      &static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"))->dl_tensor;
+  tensor.dtype = dtype_of(source_->dtype);
+  require(tensor.present(), "have a dtype that the kernels know");
 
-  const int batch_dims = source.ndim - 3;
-  const int64_t *shape = source.shape, *sizes = shape + batch_dims;
-  require(*std::max_element(sizes, sizes + 3) <= kMaxLength,
-          "have at most 2^29 heads, rows and columns");
-  const bool empty = std::count(shape, shape + source.ndim, 0);
-  require(source.data || empty, "have storage");
+  const bool has_columns = dims == Dims::kMatrices;
+  const bool has_both = has_columns || dims == Dims::kHeadsAndRows;
+  const bool has_heads = has_both || dims == Dims::kHeads;
+  const bool has_rows = has_both || dims == Dims::kRows;
+  batch_dims_ = source_->ndim - has_heads - has_rows - has_columns;
+  require(batch_dims_ >= 0 && (source_->strides || source_->ndim == 0),
+          "have enough dimensions, with strides");
+  empty_ = std::count(source_->shape, source_->shape + source_->ndim, 0);
+  require(source_->data || empty_, "have storage");
 
-  // A stride that is never stepped may be anything, and must not spoil an alignment.
-  const auto stride = [&](int dim) {
-    return empty || shape[dim] == 1 ? 0 : source.strides[dim] * (source.dtype.bits / 8);
-  };
-  device = source.device;
-  tensor.data = static_cast<char*>(source.data) + source.byte_offset;
+  tensor.data = static_cast<char*>(source_->data) + source_->byte_offset;
   tensor.batches = 1;
-  tensor.heads = sizes[0];
-  tensor.rows = sizes[1];
-  tensor.columns = sizes[2];
-  tensor.head_stride = stride(batch_dims);
-  tensor.row_stride = stride(batch_dims + 1);
-  tensor.column_stride = stride(batch_dims + 2);
-  batch_shape.assign(shape, sizes);
-  for (int dim = 0; dim < batch_dims; ++dim) batch_strides.push_back(stride(dim));
+  int dim = batch_dims_;
+  const auto take = [&](bool present, int& size, int64_t& step) {
+    require(!present || source_->shape[dim] <= kMaxLength,
+            "have at most 2^29 heads, rows and columns");
+    size = present ? source_->shape[dim] : 1;
+    step = present ? stride(dim++) : 0;
+  };
+  take(has_heads, tensor.heads, tensor.head_stride);
+  take(has_rows, tensor.rows, tensor.row_stride);
+  take(has_columns, tensor.columns, tensor.column_stride);
+}
+
+// A stride that is never stepped may be anything, and must not spoil an alignment.
+int64_t Argument::stride(int dim) const {
+  return empty_ || source_->shape[dim] == 1 ? 0 : source_->strides[dim] * (source_->dtype.bits / 8);
+}
+
+int64_t Argument::batch_size(int dim) const {
+  return dim < batch_dims_ ? source_->shape[batch_dims_ - 1 - dim] : 1;
+}
+
+int64_t Argument::batch_stride(int dim) const {
+  return dim < batch_dims_ ? stride(batch_dims_ - 1 - dim) : 0;
 }
 
 void Argument::require(bool condition, const char* requirement) const {
-  if (!condition) throw std::invalid_argument(std::string(name) + " must " + requirement);
-}
-
-void Argument::require_shape(int heads, int rows, int columns) const {
-  require(tensor.heads == heads && tensor.rows == rows && tensor.columns == columns,
-          "have a shape that fits the other arguments");
-}
-
-void Argument::require_dtype(std::initializer_list<DType> allowed) const {
-  require(std::count(allowed.begin(), allowed.end(), tensor.dtype),
-          "have a dtype that fits the other arguments");
+  if (!condition) throw std::invalid_argument(std::string(name_) + " must " + requirement);
 }
 
 void Argument::require_heads_dividing(int heads) const {
   require(tensor.heads > 0 && heads % tensor.heads == 0,
           "have a head count that divides the largest");
+}
+
+const Argument& Argument::require_shape(int heads, int rows, int columns) const {
+  const bool fits = tensor.heads == heads && tensor.rows == rows && tensor.columns == columns;
+  require(fits || !tensor.present(), "have a shape that fits the other arguments");
+  return *this;
+}
+
+const Argument& Argument::require_dtype(std::initializer_list<DType> allowed) const {
+  require(std::count(allowed.begin(), allowed.end(), tensor.dtype) || !tensor.present(),
+          "have a dtype that fits the other arguments");
+  return *this;
+}
+
+const Argument& Argument::broadcast_to(int heads, int rows, int columns) const {
+  if (tensor.heads == 1) tensor.heads = heads;
+  if (tensor.rows == 1) tensor.rows = rows;
+  if (tensor.columns == 1) tensor.columns = columns;
+  return require_shape(heads, rows, columns);
 }
 
 }  // namespace attnhead::bindings

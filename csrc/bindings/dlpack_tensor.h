@@ -6,27 +6,44 @@
 #include <pybind11/pybind11.h>
 
 #include <initializer_list>
-#include <string>
-#include <vector>
 
 #include "common/tensor.h"
 
 namespace attnhead::bindings {
 
-// One argument of shape [..., heads, rows, columns], or None.
-struct Argument {
+// Which dimensions follow an argument's batch dimensions. The others have a size of 1.
+enum class Dims { kMatrices, kHeadsAndRows, kHeads, kRows, kNone };
+
+// One tensor, or None. The capsule is only borrowed, and must outlive this.
+class Argument {
+ public:
   // Fills in `tensor`, as for a single batch.
-  Argument(const char* name, pybind11::handle capsule, Tensor& tensor);
+  Argument(const char* name, pybind11::handle capsule, Tensor& tensor, Dims dims);
 
   void require(bool condition, const char* requirement) const;
-  void require_shape(int heads, int rows, int columns) const;
-  void require_dtype(std::initializer_list<DType> allowed) const;
   void require_heads_dividing(int heads) const;
 
-  const char* name;
+  // These pass an absent tensor.
+  const Argument& require_shape(int heads, int rows = 1, int columns = 1) const;
+  const Argument& require_dtype(std::initializer_list<DType> allowed) const;
+  const Argument& broadcast_to(int heads, int rows, int columns) const;
+
+  // Batch dimensions count from the innermost. Those that the tensor lacks have a size of 1.
+  int batch_dims() const { return batch_dims_; }
+  int64_t batch_size(int dim) const;
+  int64_t batch_stride(int dim) const;  // in bytes
+
+  DLDevice device() const { return source_->device; }
+
   Tensor& tensor;
-  DLDevice device{};
-  std::vector<int64_t> batch_shape, batch_strides;  // strides in bytes
+
+ private:
+  int64_t stride(int dim) const;
+
+  const char* name_;
+  const DLTensor* source_ = nullptr;
+  int batch_dims_ = 0;
+  bool empty_ = false;
 };
 
 }  // namespace attnhead::bindings

@@ -1,7 +1,9 @@
 // What each kernel is given. The bindings have checked that shapes and dtypes agree as written
-// here, and that there is something to write. Shapes omit the leading [batches].
+// here, and that there is something to write. Shapes omit the leading [batches], and a broadcast
+// dimension has a stride of zero.
 //
-// T is the input dtype and A its arithmetic dtype. A mask is absent, bool, T or float32.
+// T is the input dtype, A its arithmetic dtype, and I int32 or int64. A mask is absent, bool, T or
+// float32.
 #pragma once
 
 #include "common/tensor.h"
@@ -10,6 +12,14 @@
 namespace attnhead {
 
 constexpr int kMaxHeadDim = 1024;
+
+// Attention on the staged kernels skips square cells of the scores that no query sees. A map holds
+// for each cell 0, or how many of its keys exist. Scores and weights of other cells are never
+// written or read.
+constexpr int kLiveCell = 128;
+
+// Which matrix of a product the map is of.
+enum class LiveCells : int { kOfOut, kOfLeft, kOfLeftTransposed };
 
 // out = scale * left @ right, for each of `heads`. An operand with fewer heads is shared by a
 // group of them; an `out` with fewer gets the group's sum.
@@ -20,40 +30,96 @@ struct ProductParams {
   int heads;
   double scale;
   bool accumulate;  // add to `out`, which is then A
+  Tensor live;      // CUDA only: absent, or uint8 [heads, query cells, key cells]
+  LiveCells live_cells;
 };
 
 // All tensors are [heads, queries, keys].
 struct SoftmaxParams {
-  Tensor scores;  // T or A
+  Tensor scores;  // T
   Tensor mask;
   Tensor pattern;  // T
   Visible visible;
 };
 
-// All tensors are [heads, queries, keys].
+// All tensors are T [heads, queries, keys].
 struct SoftmaxBackwardParams {
-  Tensor pattern;       // T
-  Tensor grad_pattern;  // T or A
-  Tensor grad_scores;   // T
+  Tensor pattern, grad_pattern, grad_scores;
 };
 
-struct AttentionParams {
-  Tensor q;     // T [heads, queries, dim]
-  Tensor k;     // T [kv heads, keys, dim]
-  Tensor v;     // T [kv heads, keys, value dim]
-  Tensor mask;  // [heads, queries, keys]
-  Tensor out;   // T [heads, queries, value dim]
-  // A [heads, queries, 2]: each row's shift and sum, in units that only the matching backward
-  // kernel knows. One rounded lse would lose the sum when scores are huge.
-  Tensor row_state;
-  Visible visible;
+struct MaskSummaryParams {
+  Tensor mask;     // bool or any float dtype [heads, queries, keys]
+  Tensor summary;  // uint8 [heads, query cells, key cells]; see mask_summary.h
+};
+
+// One call of attention. Any tensor after `v` may be absent. The values in the integer tensors are
+// unchecked, so head.h clamps them.
+struct Problem {
+  Tensor q;           // T [heads, queries, dim]
+  Tensor k;           // T [kv heads, keys, dim]
+  Tensor v;           // T [kv heads, keys, value dim]
+  Tensor mask;        // [heads, queries, keys]
+  Tensor sinks;       // A [heads]
+  Tensor slopes;      // A [heads]
+  Tensor windows;     // I [heads, 2]; takes the place of `left` and `right`
+  Tensor kv_lengths;  // I []
+  // I [1, 2]. In a packed call all batches share q, k and v, and these are each one's rows.
+  Tensor query_spans, key_spans;
+  Tensor seeds;         // int64 [heads]; present for dropout
+  Tensor mask_summary;  // present with a mask
+
   double scale;
+  double softcap;         // 0 for none
+  uint64_t dropout_rate;  // in units of 2^-32
+  double dropout_factor;  // for the kept weights
+  bool causal;
+  bool from_start;  // query i sits at key i, and not the last query at the last key
+  int left, right, keep_first;
 };
 
-// The CPU writes gradients of dtype A. CUDA writes them as T, and uses `workspace`.
+struct AttentionParams : Problem {
+  Tensor out;  // T [heads, queries, value dim]
+  Tensor lse;  // absent, or A [heads, queries]
+  // A [heads, queries, 2]: each row's shift and sum, in units that only the matching backward
+  // kernel knows. One rounded lse would lose the sum when scores are huge. Absent in inference.
+  Tensor row_state;
+};
+
+// Attention for a few queries, without dropout, packing or row state. The heads that share a KV
+// head are the rows of one tile, and its key tiles are dealt out to `splits` tasks.
+struct DecodeParams : AttentionParams {
+  // A [heads, queries * splits, value dim + 2]: each split's output sums, maximum and sum.
+  Tensor partials;
+  int splits;
+};
+
+// The CPU writes gradients of dtype A. CUDA writes them as T, and uses `workspace`. Rows that
+// belong to no sequence, or lie past a sequence's keys, are not written.
 struct AttentionBackwardParams : AttentionParams {
   Tensor grad_out, grad_q, grad_k, grad_v;
+  Tensor grad_lse, delta;  // each absent, or A [heads, queries]; `delta` gets score.h's row_delta
+  Tensor grad_mask;        // absent, or zeroed A [heads, queries, keys], not broadcast over keys
   Tensor workspace;
+};
+
+// One block of queries of attention on the staged kernels. Shapes are of the block.
+struct BlockParams : Problem {
+  int first_query;
+  // uint8 [heads or kv heads, query cells, key cells], written by the first of the three kernels.
+  Tensor live;
+};
+
+struct BlockWeightsParams : BlockParams {
+  Tensor scores;   // A [heads, queries, keys]: scale * Q K^T
+  Tensor pattern;  // T [heads, queries, keys], after dropout, less its factor of 1 / (1 - p)
+  Tensor lse;      // absent, or A [heads, queries]
+};
+
+struct BlockGradientsParams : BlockWeightsParams {
+  Tensor grad_pattern;     // A [heads, queries, keys]: dO V^T / (1 - p)
+  Tensor grad_scores;      // T [heads, queries, keys]
+  Tensor grad_logits;      // absent, or A [heads, queries, keys]: the gradient of an added bias
+  Tensor grad_lse, delta;  // each absent, or A [heads, queries]
 };
 
 }  // namespace attnhead

@@ -15,7 +15,11 @@ ATTNHEAD_INLINE constexpr Int round_up(Int count, Int step) {
   return ceil_div(count, step) * step;
 }
 
-ATTNHEAD_INLINE constexpr int clamp(int value, int low, int high) {
+ATTNHEAD_INLINE constexpr int smaller(int a, int b) { return a < b ? a : b; }
+ATTNHEAD_INLINE constexpr int larger(int a, int b) { return a > b ? a : b; }
+
+template <typename Int>
+ATTNHEAD_INLINE constexpr int clamp(Int value, int low, int high) {
   return value < low ? low : (value > high ? high : value);
 }
 
@@ -42,6 +46,11 @@ struct Range {
   // The `size` indices after this range, as far as they lie below `limit`.
   ATTNHEAD_INLINE Range following(int size, int limit) const {
     return Range{end, end + size}.clipped({0, limit});
+  }
+
+  // The indices of the tiles that this range touches. It must be neither empty nor negative.
+  ATTNHEAD_INLINE Range in_tiles_of(unsigned size) const {
+    return {int(begin / size), int((end + size - 1) / size)};
   }
 
   // The part of this range that lies in `bounds`.

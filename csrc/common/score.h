@@ -1,4 +1,5 @@
-// How a mask changes a score, and what softmax does with a row that sees no key.
+// How a scaled score becomes a logit: soft-capping, then ALiBi, the mask and hiding. And how a row
+// of softmax ends, with a sink or with no visible key.
 //
 // `Real` is a scalar on CUDA and a vector on the CPU. The functions are static because each CPU
 // instruction set compiles a copy of its own.
@@ -9,6 +10,18 @@
 #include "common/portability.h"
 
 namespace attnhead {
+
+// The derivative of cap * tanh(score / cap), from that tanh.
+template <typename Real>
+static ATTNHEAD_INLINE Real cap_derivative(Real tanh) {
+  return 1 - tanh * tanh;
+}
+
+// `distance` is the key's index minus the query's position, or the reverse.
+template <typename Real>
+static ATTNHEAD_INLINE Real alibi_bias(Real slope, Real distance) {
+  return slope * (distance < 0 ? distance : -distance);
+}
 
 // A selection and not a sum, so that a NaN behind the mask has no effect.
 template <typename Condition, typename Real>
@@ -31,6 +44,27 @@ static ATTNHEAD_INLINE Real softmax_shift(Real row_max) {
 template <typename Real>
 static ATTNHEAD_INLINE Real softmax_normalizer(Real row_sum) {
   return row_sum == 0 ? Real{} : 1 / row_sum;
+}
+
+// A key's weight is exp(score - shift) / sum, and the row's lse is shift + log(sum).
+template <typename Real>
+struct FinishedRow {
+  Real shift, sum;
+  Real normalizer;  // for what was added up with the exponentials of before
+};
+
+// `sum` is of exp(score - max) over the keys. A row without a sink has one of -inf.
+template <typename Real, typename Exp>
+static ATTNHEAD_INLINE FinishedRow<Real> finish_row(Real max, Real sum, Real sink, Exp exp) {
+  const Real shift = softmax_shift(sink > max ? sink : max), shrink = exp(max - shift);
+  const Real total = sum * shrink + exp(sink - shift);
+  return {shift, total, shrink * softmax_normalizer(total)};
+}
+
+// What backward subtracts from a row's dP. `dot` is sum(P * dP), which is also dO . O.
+template <typename Real>
+static ATTNHEAD_INLINE Real row_delta(Real dot, Real grad_lse, Real row_sum) {
+  return row_sum == 0 ? Real{} : dot - grad_lse;
 }
 
 }  // namespace attnhead

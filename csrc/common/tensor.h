@@ -10,7 +10,17 @@ namespace attnhead {
 // Rows and columns are ints. This leaves room to add two of them and round up to a tile.
 constexpr int kMaxLength = 1 << 29;
 
-enum class DType : int { kAbsent, kBool, kFloat16, kBFloat16, kFloat32, kFloat64 };
+enum class DType : int {
+  kAbsent,
+  kBool,
+  kUInt8,
+  kInt32,
+  kInt64,
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kFloat64
+};
 
 ATTNHEAD_INLINE constexpr bool is_16_bit(DType dtype) {
   return dtype == DType::kFloat16 || dtype == DType::kBFloat16;
@@ -18,6 +28,14 @@ ATTNHEAD_INLINE constexpr bool is_16_bit(DType dtype) {
 
 // The dtype that arithmetic on `dtype` is done in.
 constexpr DType arithmetic_dtype(DType dtype) { return is_16_bit(dtype) ? DType::kFloat32 : dtype; }
+
+// nvcc cannot know this of a pointer that it reads from shared memory, and would use slower loads.
+ATTNHEAD_INLINE char* in_global_memory(char* address) {
+#ifdef __CUDA_ARCH__
+  __builtin_assume(__isGlobal(address));
+#endif
+  return address;
+}
 
 struct Matrix {
   char* data = nullptr;
@@ -33,7 +51,12 @@ struct Matrix {
 
   template <typename T>
   ATTNHEAD_INLINE T& at(int row, int column) const {
-    return *reinterpret_cast<T*>(address(row, column));
+    return *reinterpret_cast<T*>(in_global_memory(address(row, column)));
+  }
+
+  // An element of an int32 or int64 matrix.
+  ATTNHEAD_INLINE int64_t integer(int row = 0) const {
+    return dtype == DType::kInt32 ? at<int32_t>(row, 0) : at<int64_t>(row, 0);
   }
 
   ATTNHEAD_INLINE Matrix block(Range row_range, Range column_range) const {
@@ -50,6 +73,11 @@ struct Matrix {
     return {data, column_stride, row_stride, columns, rows, dtype};
   }
 };
+
+// Whether neighbouring rows are closer in memory than neighbouring columns.
+ATTNHEAD_INLINE bool is_column_major(const Matrix& matrix) {
+  return matrix.row_stride != 0 && matrix.row_stride < matrix.column_stride;
+}
 
 // [batches, heads, rows, columns]: the first matrix, and the way to the others.
 struct Tensor : Matrix {

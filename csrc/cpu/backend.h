@@ -12,7 +12,9 @@ struct Kernels {
   void (*product)(const ProductParams&, int threads);
   void (*softmax)(const SoftmaxParams&, int threads);
   void (*softmax_backward)(const SoftmaxBackwardParams&, int threads);
+  void (*summarize_mask)(const MaskSummaryParams&, int threads);
   void (*attention)(const AttentionParams&, int threads);
+  void (*decode)(const DecodeParams&, int threads);
   void (*attention_backward)(const AttentionBackwardParams&, int threads);
 };
 
@@ -31,10 +33,15 @@ class Backend {
   void run(const SoftmaxBackwardParams& params) const {
     kernels_.softmax_backward(params, threads_);
   }
+  void run(const MaskSummaryParams& params) const { kernels_.summarize_mask(params, threads_); }
   void run(const AttentionParams& params) const { kernels_.attention(params, threads_); }
+  void run(const DecodeParams& params) const { kernels_.decode(params, threads_); }
   void run(const AttentionBackwardParams& params) const {
     kernels_.attention_backward(params, threads_);
   }
+
+  // How many tasks of equal length keep the threads evenly busy.
+  int busy_tasks() const { return threads_ == 1 ? 1 : 4 * threads_; }
 
   static DType gradient_dtype(DType input) { return arithmetic_dtype(input); }
 

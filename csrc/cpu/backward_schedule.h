@@ -1,17 +1,36 @@
 // How threads share the fused backward pass without locks, atomics or copies of the gradients.
 //
-// A task owns one KV head. When those are too few, each head's query tiles and key tiles are both
-// dealt into `shares` hands. In round r, a task takes query hand i with key hand (i + r) % shares,
-// so no two tasks of a round add to the same rows, and every sum has a fixed order.
+// A task owns one KV head of one batch entry, or all of those that share a bias with a gradient.
+// When such tasks are too few, the query tiles and the key tiles of each are both dealt into
+// `shares` hands. In round r, a task takes query hand i with key hand (i + r) % shares, so no two
+// tasks of a round add to the same queries or keys, and every sum has a fixed order.
 #pragma once
 
-#include "common/params.h"
+#include "cpu/fused_scores.h"
 
 namespace attnhead::cpu {
 namespace {
 
+constexpr int kBackwardQueryTile = 128;
+
 struct BackwardRound {
-  int shares, index;
+  int64_t batches_each;
+  int kv_heads_each;
+  int shares, index = 0;
+
+  BackwardRound(const AttentionBackwardParams& p, int threads)
+      : batches_each(p.grad_mask.present() && p.grad_mask.batch_stride == 0 ? p.k.batches : 1),
+        kv_heads_each(p.grad_mask.present() && p.grad_mask.head_stride == 0 ? p.k.heads : 1) {
+    const int64_t query_tiles = int64_t{group_size(p)} * ceil_div(p.q.rows, kBackwardQueryTile);
+    const int64_t key_tiles = ceil_div(p.k.rows, kKeyTile);
+    // One of a packed call's sequences may be most of the work.
+    const int64_t even_owners = p.query_spans.present() ? p.k.heads : owners(p);
+    shares = fewest_good_shares(even_owners, threads, std::min(query_tiles, key_tiles));
+  }
+
+  int64_t owners(const Problem& p) const {
+    return p.k.batches / batches_each * (p.k.heads / kv_heads_each);
+  }
 
   // Tiles are dealt back and forth, which evens out causal work.
   int hand_of(int64_t tile) const {
@@ -20,19 +39,20 @@ struct BackwardRound {
   }
 
   int key_hand(int query_hand) const { return (query_hand + index) % shares; }
-};
 
-// The fewest shares, up to `most`, that keep the threads nearly as busy as any number does.
-inline int backward_shares(int64_t kv_heads, int threads, int64_t most) {
-  int best = 1;
-  double best_use = 0;
-  for (int shares = 1; shares <= std::min<int64_t>(threads, most); ++shares) {
-    const int64_t tasks = kv_heads * shares;
-    const double use = double(tasks) / round_up<int64_t>(tasks, threads);
-    if (use > 1.1 * best_use) best = shares, best_use = use;
+ private:
+  // The fewest shares, up to `most`, that keep the threads nearly as busy as any number does.
+  static int fewest_good_shares(int64_t owners, int threads, int64_t most) {
+    int best = 1;
+    double best_use = 0;
+    for (int shares = 1; shares <= std::min<int64_t>(threads, most); ++shares) {
+      const int64_t tasks = owners * shares;
+      const double use = double(tasks) / round_up<int64_t>(tasks, threads);
+      if (use > 1.1 * best_use) best = shares, best_use = use;
+    }
+    return best;
   }
-  return best;
-}
+};
 
 }  // namespace
 }  // namespace attnhead::cpu

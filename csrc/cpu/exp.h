@@ -1,4 +1,4 @@
-// The exponential function on registers.
+// The exponential function and tanh, on registers.
 #pragma once
 
 #include "cpu/vector.h"
@@ -22,30 +22,75 @@ struct ExpSeries<double> {
       1. / 120,       1. / 24,       1. / 6,       1. / 2,      1.,         1.};
 };
 
-// e^x in place, for x too small to overflow. Exactly 1 at 0, and 0 below the normal range. NaN
-// stays NaN. Each step is taken for all registers in turn, because one chain alone leaves the
-// processor idle.
-template <typename A, int Count>
-ATTNHEAD_INLINE void exponentiate(Vector<A> (&x)[Count]) {
+// The Taylor series of (e^r - 1) / r, which unlike the fit above is relatively exact near 0.
+template <typename A>
+struct Expm1Series;
+template <>
+struct Expm1Series<float> {
+  static constexpr float kTerms[] = {1. / 5040, 1. / 720, 1. / 120, 1. / 24, 1. / 6, 1. / 2, 1.};
+};
+template <>
+struct Expm1Series<double> {
+  static constexpr double kTerms[] = {1. / 6227020800,
+                                      1. / 479001600,
+                                      1. / 39916800,
+                                      1. / 3628800,
+                                      1. / 362880,
+                                      1. / 40320,
+                                      1. / 5040,
+                                      1. / 720,
+                                      1. / 120,
+                                      1. / 24,
+                                      1. / 6,
+                                      1. / 2,
+                                      1.};
+};
+
+// Splits each x, which must be too small to overflow, into n ln(2) + r, and calls
+// finish(i, 2^n, r, the series at r). Below the normal range 2^n is 0. NaN stays NaN. Each step is
+// taken for all registers in turn, because one chain alone leaves the processor idle.
+template <typename A, typename Series, int Count, typename Finish>
+ATTNHEAD_INLINE void expand_power(const Vector<A> (&x)[Count], Finish finish) {
   using Limits = std::numeric_limits<A>;
   using Bits = Simd<std::make_unsigned_t<Integer<A>>, kLanes<A>>;
   constexpr int kFractionBits = Limits::digits - 1, kBias = Limits::max_exponent - 1;
   constexpr A kLn2 = 0.6931471805599453, kLog2E = 1.4426950408889634;
-  // x = n ln(2) + r. Adding this rounds to n, and leaves n + bias in the low bits.
+  // Adding this rounds to n, and leaves n + bias in the low bits.
   constexpr A kRounder = A(3) * (int64_t{1} << (kFractionBits - 1)) + kBias;
 
-  Vector<A> rounded[Count], r[Count];
+  Vector<A> rounded[Count], r[Count], sums[Count];
   unrolled<Count>([&](int i) {
     r[i] = maximum(broadcast(-kBias * kLn2), x[i]);  // at n = -bias, the bits of 2^n are all zero
     rounded[i] = multiply_add(r[i], broadcast(kLog2E), broadcast(kRounder));
     r[i] = multiply_add(rounded[i] - kRounder, broadcast(-kLn2), r[i]);
-    x[i] = broadcast(ExpSeries<A>::kTerms[0]);
+    sums[i] = broadcast(Series::kTerms[0]);
   });
-  unrolled<sizeof(ExpSeries<A>::kTerms) / sizeof(A) - 1>([&](int term) {
-    const Vector<A> coefficient = broadcast(ExpSeries<A>::kTerms[term + 1]);
-    unrolled<Count>([&](int i) { x[i] = multiply_add(x[i], r[i], coefficient); });
+  unrolled<sizeof(Series::kTerms) / sizeof(A) - 1>([&](int term) {
+    const Vector<A> coefficient = broadcast(Series::kTerms[term + 1]);
+    unrolled<Count>([&](int i) { sums[i] = multiply_add(sums[i], r[i], coefficient); });
   });
-  unrolled<Count>([&](int i) { x[i] *= (Vector<A>)((Bits)rounded[i] << kFractionBits); });
+  unrolled<Count>(
+      [&](int i) { finish(i, (Vector<A>)((Bits)rounded[i] << kFractionBits), r[i], sums[i]); });
+}
+
+// e^x in place. Exactly 1 at 0.
+template <typename A, int Count>
+ATTNHEAD_INLINE void exponentiate(Vector<A> (&x)[Count]) {
+  expand_power<A, ExpSeries<A>>(
+      x, [&](int i, Vector<A> power, Vector<A>, Vector<A> series) { x[i] = series * power; });
+}
+
+// tanh(x / 2) in place, as m / (2 + m) with m = e^-|x| - 1, and then the sign of x.
+template <typename A, int Count>
+ATTNHEAD_INLINE void take_tanh_of_half(Vector<A> (&x)[Count]) {
+  constexpr Integer<A> kSign = std::numeric_limits<Integer<A>>::min();
+  Vector<A> negative[Count];
+  unrolled<Count>([&](int i) { negative[i] = (Vector<A>)((Integers<A>)x[i] | kSign); });
+  expand_power<A, Expm1Series<A>>(
+      negative, [&](int i, Vector<A> power, Vector<A> r, Vector<A> series) {
+        const Vector<A> m = multiply_add(series, r * power, power - 1);
+        x[i] = (Vector<A>)(((Integers<A>)(m / (2 + m)) & ~kSign) | ((Integers<A>)x[i] & kSign));
+      });
 }
 
 template <typename A>
@@ -54,6 +99,15 @@ ATTNHEAD_INLINE Vector<A> exp_of(Vector<A> exponent) {
   exponentiate<A>(x);
   return x[0];
 }
+
+template <typename A>
+struct Exp {
+  ATTNHEAD_INLINE Vector<A> operator()(Vector<A> exponent) const { return exp_of<A>(exponent); }
+};
+
+// A row of softmax keeps its shift until a score passes it by this much, so the output is seldom
+// rescaled.
+constexpr int kShiftMargin = 4;
 
 // Calls use(index, e^exponent(index)) for each index below `count`. Returns the powers' sum.
 template <typename A, typename Exponent, typename Use>

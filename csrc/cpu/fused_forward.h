@@ -1,13 +1,11 @@
 // Fused attention, forward.
 #pragma once
 
+#include "cpu/dropout.h"
 #include "cpu/fused_scores.h"
 
 namespace attnhead::cpu {
 namespace {
-
-// A row keeps its shift until a score passes it by this much, so the output is seldom rescaled.
-constexpr int kShiftMargin = 4;
 
 // Turns one tile's scores into weights, and brings the running sums to the new shift.
 // scores: [keys, queries]; state: [2, queries], shift and sum; out: [value dim, queries].
@@ -53,12 +51,12 @@ class ForwardWorker {
   }
 
   static int64_t tasks(const AttentionParams& p, int query_tile) {
-    return p.q.batches * p.q.heads * ceil_div(p.q.rows, query_tile);
+    return TileGrid(p, TileGrid::kQueries, query_tile).count();
   }
 
   ForwardWorker(const AttentionParams& params, int query_tile)
       : p_(params),
-        query_tile_(query_tile),
+        grid_(params, TileGrid::kQueries, query_tile),
         scorer_(params, query_tile),
         scores_(kKeyTile, kPanel<A>),
         v_(std::min(kKeyTile, p_.v.rows), p_.v.columns),
@@ -66,75 +64,72 @@ class ForwardWorker {
         state_(2, query_tile) {}
 
   void run(int64_t task) {
-    const Place place = place_of(task);
-    const int64_t batch = place.batch;
-    const int head = place.head;
-    const Range queries = place.queries;
+    const Place place = place_of(task), next = place_of(task + 1);
+    const Range queries = place.rows;
+    if (queries.empty()) return;
+    const Head<A> head(p_, place.sequence, place.head), next_head(p_, next.sequence, next.head);
     const Tile<A> out = out_.tile(p_.v.columns, queries.size());
     const Tile<A> state = state_.tile(2, queries.size());
     out.fill(0);
-    state.slice_rows({kShiftRow, kShiftRow + 1}).fill(-INFINITY);
-    state.slice_rows({kSumRow, kSumRow + 1}).fill(0);
-    scorer_.load_queries(batch, head, queries);
-    const Matrix values = p_.v.shared_matrix(batch, head, p_.q.heads);
-    const Matrix result = p_.out.matrix(batch, head).slice_rows(queries);
-    const Place next = place_of(std::min(task + 1, tasks(p_, query_tile_) - 1));
-    queries_ahead_.expect({result, p_.q.matrix(next.batch, next.head).slice_rows(next.queries)});
+    state.single_row(kShiftRow).fill(-INFINITY);
+    state.single_row(kSumRow).fill(0);
+    scorer_.load_queries(head, queries);
+    const auto mine = [&](const Tensor& x) {
+      return place.sequence.per_query(x, place.head).slice_rows(queries);
+    };
+    queries_ahead_.expect({mine(p_.out), next_head.q.slice_rows(next.rows)});
 
-    const Range all_seen = p_.visible.keys_seen_by(queries);
-    for (const Range keys : Tiles{all_seen, kKeyTile}) {
-      if (keys.end < all_seen.end) {
-        expect_keys(batch, head, keys.following(kKeyTile, all_seen.end));
-      } else {
-        expect_keys(next.batch, next.head, tile_at(0, kKeyTile, p_.k.rows));
-      }
+    for (Range keys = live_keys(head, queries, 0), later; !keys.empty(); keys = later) {
+      later = live_keys(head, queries, keys.end);
+      later.empty() ? expect_keys(next_head, live_keys(next_head, next.rows, 0))
+                    : expect_keys(head, later);
       scorer_.load_keys(keys);
-      const Tile<A> v = left_tile(values.slice_rows(keys), v_);
-      for_each_panel<A>(p_.visible, keys, queries, [&](Range seen, Range panel) {
+      const Tile<A> v = left_tile(head.v.slice_rows(keys), v_);
+      for_each_panel<A>(head, keys, queries, [&](Range seen, Range panel) {
         const Range lanes = panel.within(queries);
         const Tile<A> scores = scores_.tile(seen.size(), panel.size());
         scorer_.compute(seen, panel, scores, keys_ahead_);
         update_softmax(scores, state.slice_columns(lanes), out.slice_columns(lanes));
+        if (p_.seeds.present()) drop_weights(scores, head.dropout, seen, panel);
         multiply_onto(transposed(v.slice_rows(seen.within(keys))), scores, out.slice_columns(lanes),
                       queries_ahead_);
       });
     }
 
-    normalize(state, out);
-    unpack(out, result.transposed());
-    unpack(state, p_.row_state.matrix(batch, head).slice_rows(queries).transposed());
+    finish(state, out, head.sink, p_.dropout_factor);
+    unpack(out, mine(p_.out).transposed());
+    if (p_.row_state.present()) unpack(state, mine(p_.row_state).transposed());
+    if (p_.lse.present()) write_lse(state, mine(p_.lse));
   }
 
  private:
-  struct Place {
-    int64_t batch;
-    int head;
-    Range queries;
-  };
+  // Last tile first: under a causal limit it is the longest.
+  Place place_of(int64_t task) const { return grid_[std::max<int64_t>(last_task_ - task, 0)]; }
 
-  Place place_of(int64_t task) const {
-    // Last tile first: under a causal limit it is the longest.
-    const int tiles = ceil_div(p_.q.rows, query_tile_);
-    const Range queries = tile_at(tiles - 1 - take_digit(task, tiles), query_tile_, p_.q.rows);
-    const int head = take_digit(task, p_.q.heads);
-    return {task, head, queries};
+  void expect_keys(const Head<A>& head, Range keys) {
+    keys_ahead_.expect({head.k.slice_rows(keys), head.v.slice_rows(keys)});
   }
 
-  void expect_keys(int64_t batch, int head, Range keys) {
-    keys_ahead_.expect({p_.k.shared_matrix(batch, head, p_.q.heads).slice_rows(keys),
-                        p_.v.shared_matrix(batch, head, p_.q.heads).slice_rows(keys)});
-  }
-
-  static void normalize(const Tile<A> state, const Tile<A> out) {
+  static void finish(const Tile<A> state, const Tile<A> out, A sink, A factor) {
     for (int query = 0; query < out.columns; query += kLanes<A>) {
-      state.vector(kShiftRow, query) = softmax_shift(state.vector(kShiftRow, query));
-      const Vector<A> normalizer = softmax_normalizer(state.vector(kSumRow, query));
-      for (int row = 0; row < out.rows; ++row) out.vector(row, query) *= normalizer;
+      Vector<A>&shift = state.vector(kShiftRow, query), &sum = state.vector(kSumRow, query);
+      const auto row = finish_row(shift, sum, broadcast(sink), Exp<A>{});
+      shift = row.shift, sum = row.sum;
+      const Vector<A> normalizer = row.normalizer * factor;
+      for (int dim = 0; dim < out.rows; ++dim) out.vector(dim, query) *= normalizer;
+    }
+  }
+
+  static void write_lse(const Tile<A> state, const Matrix& lse) {
+    for (int query = 0; query < lse.rows; ++query) {
+      lse.at<A>(query, 0) = state.row(kShiftRow)[query] + std::log(state.row(kSumRow)[query]);
     }
   }
 
   const AttentionParams& p_;
-  const int query_tile_;
+  const FlushToZero flush_{};
+  const TileGrid grid_;
+  const int64_t last_task_ = grid_.count() - 1;
   Scorer<A> scorer_;
   Prefetcher keys_ahead_, queries_ahead_;
   const Scratch<A> scores_, v_, out_, state_;

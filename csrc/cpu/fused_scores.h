@@ -4,69 +4,115 @@
 // sum then need no work across lanes.
 #pragma once
 
-#include "cpu/exp.h"
+#include "cpu/logits.h"
 #include "cpu/multiply.h"
-#include "cpu/pack.h"
 
 namespace attnhead::cpu {
 namespace {
 
 constexpr int kKeyTile = 16 * kBlockRows;
+static_assert(kKeyTile % kCellKeys == 0);
 
 template <typename A>
 class Scorer {
  public:
-  Scorer(const AttentionParams& params, int most_queries)
-      : p_(params),
-        q_scratch_(p_.q.columns, most_queries),
-        k_scratch_(std::min(kKeyTile, p_.k.rows), p_.k.columns),
-        mask_scratch_(p_.mask.present() ? kKeyTile : 0, kPanel<A>) {}
+  Scorer(const Problem& problem, int most_queries)
+      : softcap_(problem.softcap),
+        scale_(problem.scale),
+        q_scratch_(problem.q.columns, most_queries),
+        k_scratch_(std::min(kKeyTile, problem.k.rows), problem.k.columns),
+        mask_scratch_(1, kKeyTile) {}
 
-  void load_queries(int64_t batch, int head, Range queries) {
+  // `head` must last until the next call.
+  void load_queries(const Head<A>& head, Range queries) {
+    head_ = &head;
     queries_ = queries;
-    all_keys_ = p_.k.shared_matrix(batch, head, p_.q.heads);
-    mask_ = p_.mask.matrix(batch, head).transposed();
-    q_ = pack<A>(p_.q.matrix(batch, head).slice_rows(queries).transposed(), q_scratch_, p_.scale);
+    q_ = pack(head.q.slice_rows(queries).transposed(), q_scratch_, scale_);
   }
 
   // Returns the keys as [keys, dim].
   Tile<A> load_keys(Range keys) {
     keys_ = keys;
-    return k_ = left_tile(all_keys_.slice_rows(keys), k_scratch_);
+    return k_ = left_tile(head_->k.slice_rows(keys), k_scratch_);
   }
 
-  // Scaled and masked scores of some of the loaded keys, for one panel of the loaded queries.
-  void compute(Range keys, Range panel, Tile<A> scores, Prefetcher& ahead) const {
+  // The logits of some of the loaded keys, for one panel of the loaded queries.
+  void compute(Range keys, Range panel, Tile<A> scores, Prefetcher& ahead,
+               Tile<A> cap_derivatives = {}) const {
+    const Visible& visible = head_->visible;
     multiply(as_is(k_.slice_rows(keys.within(keys_))), q_.slice_columns(panel.within(queries_)),
              scores, ahead);
-    mask_scores(scores, mask_.block(keys, panel), mask_scratch_);
-    if (!p_.visible.on_edge(panel, keys)) return;
+    if (softcap_ != 0) cap_scores(scores, softcap_, cap_derivatives);
+    if (head_->slope != 0) {
+      add_alibi(scores, head_->slope, visible.position + panel.begin - keys.begin);
+    }
+    if (head_->summary.changes(panel, keys)) apply(head_->mask.block(panel, keys), scores);
+    if (!visible.on_edge(panel, keys)) return;
     for (int key = keys.begin; key < keys.end; ++key) {
-      if (!p_.visible.on_edge(panel, {key, key + 1})) continue;
-      hide_outside(p_.visible.queries_seeing({key, key + 1}).within(panel), scores,
-                   key - keys.begin);
+      hide_outside(visible.queries_seeing({key, key + 1}).within(panel),
+                   scores.single_row(key - keys.begin));
     }
   }
 
  private:
-  const AttentionParams& p_;
+  void apply(const Matrix& mask, Tile<A> scores) const {
+    if (mask.row_stride != 0) return mask_scores(scores, mask.transposed());
+    mask_rows(scores, pack(mask.slice_rows({0, 1}), mask_scratch_), mask.dtype == DType::kBool);
+  }
+
+  const A softcap_, scale_;
   const Scratch<A> q_scratch_, k_scratch_, mask_scratch_;
-  Matrix all_keys_, mask_;  // mask_ is [keys, queries]
+  const Head<A>* head_ = nullptr;
   Range queries_{}, keys_{};
   Tile<A> q_{}, k_{};  // q_ is [dim, queries], and scaled
 };
 
+// The next live tile of keys from `key` on, or an empty range. Tiles start at multiples of their
+// size, so that a row's sums do not depend on the other queries of its task.
+inline Range live_keys(const LiveTiles& live, Range queries, int key) {
+  const int first = queries.empty()
+                        ? LiveTiles::kNone
+                        : live.next_keys(queries, round_up(key, kKeyTile), kKeyTile, kKeyTile);
+  if (first == LiveTiles::kNone) return {0, 0};
+  return {first, std::min(first + kKeyTile, live.visible.keys_seen_by(queries).end)};
+}
+
+// `keys`, less the cells at either end that the mask hides from these queries.
+inline Range shown_keys(const MaskSummary& summary, Range queries, Range keys) {
+  while (!keys.empty() && !summary.shows(queries, {keys.begin, keys.begin + 1})) {
+    keys.begin = round_up(keys.begin + 1, kCellKeys);
+  }
+  while (!keys.empty() && !summary.shows(queries, {keys.end - 1, keys.end})) {
+    keys.end = (keys.end - 1) / kCellKeys * kCellKeys;
+  }
+  return keys;
+}
+
 // Covers the visible part of a tile with calls to action(some keys, at most a panel of queries).
-// Where panels are wide, the keys on the causal edge that only a panel's later half sees go apart.
+// Where panels are wide, the keys on an edge that only one half of a panel sees go apart.
 template <typename A, typename Action>
-ATTNHEAD_INLINE void for_each_panel(const Visible& visible, Range keys, Range queries,
+ATTNHEAD_INLINE void for_each_panel(const LiveTiles& live, Range keys, Range queries,
                                     Action action) {
   for (const Range panel : Tiles{queries, kPanel<A>}) {
-    const Range seen = visible.keys_seen_by(panel).clipped(keys);
+    const SeenKeys seen = live.visible.keys_seen_by(panel);
     const int middle = std::min(panel.begin + 2 * kLanes<A>, panel.end);
-    const Range by_all = visible.keys_seen_by({panel.begin, middle}).clipped(seen);
-    if (!by_all.empty()) action(by_all, panel);
-    if (by_all.end < seen.end) action(Range{by_all.end, seen.end}, Range{middle, panel.end});
+    const Range early{panel.begin, middle}, late{middle, panel.end};
+    // Without a gap, the kept keys and the window are one run.
+    const Range kept{0, seen.gap.empty() ? 0 : seen.gap.begin};
+    const Range rest{seen.gap.empty() ? 0 : seen.gap.end, seen.end};
+    const SeenKeys by_late = live.visible.keys_seen_by(late.empty() ? early : late);
+    const Range by_both = Range{seen.gap.empty() ? by_late.begin() : by_late.gap.end,
+                                live.visible.keys_seen_by(early).end}
+                              .clipped(rest);
+    const Range pieces[][2] = {{kept, panel},
+                               {{rest.begin, by_both.begin}, early},
+                               {by_both, panel},
+                               {{by_both.end, rest.end}, late}};
+#pragma GCC unroll 1
+    for (const auto& piece : pieces) {
+      const Range shown = shown_keys(live.summary, piece[1], piece[0].clipped(keys));
+      if (!shown.empty()) action(shown, piece[1]);
+    }
   }
 }
 

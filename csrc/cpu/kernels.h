@@ -1,10 +1,12 @@
 // Every CPU kernel, compiled for the instruction set of the file that includes this.
 #pragma once
 
+#include "cpu/decode.h"
 #include "cpu/fused_backward.h"
 #include "cpu/fused_forward.h"
 #include "cpu/staged_product.h"
 #include "cpu/staged_softmax.h"
+#include "cpu/summarize_mask.h"
 
 namespace attnhead::cpu {
 namespace {
@@ -37,6 +39,17 @@ void softmax_backward(const SoftmaxBackwardParams& p, int threads) {
                   [&](auto a) { run_tasks<SoftmaxBackwardWorker<decltype(a)>>(threads, p); });
 }
 
+void summarize_mask(const MaskSummaryParams& p, int threads) {
+  with_arithmetic(p.mask, [&](auto a) { run_tasks<SummaryWorker<decltype(a)>>(threads, p); });
+}
+
+void decode(const DecodeParams& p, int threads) {
+  with_arithmetic(p.q, [&](auto a) {
+    run_tasks<DecodeWorker<decltype(a)>>(threads, p);
+    run_tasks<MergeWorker<decltype(a)>>(threads, p);
+  });
+}
+
 void attention(const AttentionParams& p, int threads) {
   with_arithmetic(p.q, [&](auto a) {
     using Worker = ForwardWorker<decltype(a)>;
@@ -46,15 +59,14 @@ void attention(const AttentionParams& p, int threads) {
 
 void attention_backward(const AttentionBackwardParams& p, int threads) {
   with_arithmetic(p.q, [&](auto a) {
-    using Worker = BackwardWorker<decltype(a)>;
-    for (BackwardRound round{Worker::shares(p, threads), 0}; round.index < round.shares;
-         ++round.index) {
-      run_tasks<Worker>(threads, p, round);
+    for (BackwardRound round(p, threads); round.index < round.shares; ++round.index) {
+      run_tasks<BackwardWorker<decltype(a)>>(threads, p, round);
     }
   });
 }
 
-constexpr Kernels kKernels{product, softmax, softmax_backward, attention, attention_backward};
+constexpr Kernels kKernels{product,   softmax, softmax_backward,  summarize_mask,
+                           attention, decode,  attention_backward};
 
 }  // namespace
 }  // namespace attnhead::cpu

@@ -43,17 +43,19 @@ ATTNHEAD_INLINE void cover(const Matrix& matrix, const Tile<A> tile, Move move,
   }
 }
 
-template <typename A, typename Format>
-__attribute__((flatten, noinline)) void pack_as(const Matrix source, const Tile<A> tile,
-                                                const A scale) {
+// Calls merge(register of the tile, the source's values for it).
+template <typename A, typename Format, typename Merge>
+__attribute__((flatten, noinline)) void merge_into(const Matrix source, const Tile<A> tile,
+                                                   const Merge merge) {
   constexpr int64_t kSize = sizeof(typename Format::Stored);
-  const auto move = [=](Vector<A>& x, Run run) { x = scale * load<A, Format>(run); };
+  const auto move = [=](Vector<A>& x, Run run) { merge(x, load<A, Format>(run)); };
   cover<A, kSize>(source, tile, move, [=](int row, int column) {
     Vector<A> square[kLanes<A>];
-    unrolled<kLanes<A>>(
-        [&](int i) { move(square[i], {source.address(row, column + i), kSize, kLanes<A>}); });
+    unrolled<kLanes<A>>([&](int i) {
+      square[i] = load<A, Format>({source.address(row, column + i), kSize, kLanes<A>});
+    });
     transpose<A>(square);
-    unrolled<kLanes<A>>([&](int i) { tile.vector(row + i, column) = square[i]; });
+    unrolled<kLanes<A>>([&](int i) { merge(tile.vector(row + i, column), square[i]); });
   });
 }
 
@@ -73,13 +75,19 @@ __attribute__((flatten, noinline)) void unpack_as(const Tile<A> tile, const Matr
   });
 }
 
-// Returns scale * source as a tile in `scratch`, with zeros in the padding lanes.
+// tile = scale * source, with zeros in the padding lanes.
+template <typename A>
+Tile<A> pack(const Matrix& source, Tile<A> tile, A scale = 1) {
+  with_format<A>(source.dtype, [&](auto format) {
+    merge_into<A, decltype(format)>(source, tile,
+                                    [=](Vector<A>& x, Vector<A> value) { x = scale * value; });
+  });
+  return tile;
+}
+
 template <typename A>
 Tile<A> pack(const Matrix& source, const Scratch<A>& scratch, A scale = 1) {
-  const Tile<A> tile = scratch.tile(source.rows, source.columns);
-  with_format<A>(source.dtype,
-                 [&](auto format) { pack_as<A, decltype(format)>(source, tile, scale); });
-  return tile;
+  return pack(source, scratch.tile(source.rows, source.columns), scale);
 }
 
 // The caller's own memory as a tile, if it is dense, of type A, and has rows of whole aligned
@@ -107,17 +115,6 @@ template <typename A>
 void unpack(Tile<A> tile, const Matrix& target, A scale = 1, bool accumulate = false) {
   with_format<A>(target.dtype, [&](auto format) {
     unpack_as<A, decltype(format)>(tile, target, scale, accumulate);
-  });
-}
-
-// Applies a mask of the same shape as `scores`, if there is one.
-template <typename A>
-void mask_scores(Tile<A> scores, const Matrix& mask, const Scratch<A>& scratch) {
-  if (!mask.present()) return;
-  const Tile<A> values = pack(mask, scratch);
-  const bool is_boolean = mask.dtype == DType::kBool;
-  scores.for_each([=](Vector<A>& score, int row, int column) {
-    score = apply_mask(score, values.vector(row, column), is_boolean);
   });
 }
 

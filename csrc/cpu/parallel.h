@@ -5,6 +5,10 @@
 #include <cstdint>
 #include <functional>
 
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
 namespace attnhead::cpu {
 
 // One thread's way through the tasks 0 to count - 1. Each thread has a run of neighbouring tasks,
@@ -24,6 +28,16 @@ class TaskQueue {
   Run* const runs_;
   const int run_count_, own_;
   int used_up_ = 0;
+};
+
+// While this lives, the thread rounds subnormal results to zero. x86 is very slow over them, and a
+// head that attends sharply has many such weights.
+struct FlushToZero {
+#ifdef __x86_64__
+  const unsigned before = _mm_getcsr();
+  FlushToZero() { _mm_setcsr(before | _MM_FLUSH_ZERO_ON); }
+  ~FlushToZero() { _mm_setcsr(before); }
+#endif
 };
 
 // Calls `worker` on up to `threads` threads, and rethrows what any of them throws.

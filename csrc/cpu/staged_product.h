@@ -44,7 +44,7 @@ class ProductWorker {
                       pack(right.block(depth, columns), right_), sums, ahead_);
       }
     }
-    unpack<A>(sums, p_.out.matrix(batch, out_head).block(rows, columns), p_.scale, p_.accumulate);
+    unpack<A>(sums, p_.out.matrix(batch, out_head).block(rows, columns), p_.scale);
   }
 
  private:

@@ -1,8 +1,7 @@
 // Masked softmax over whole rows, and its gradient. Keys lie on the vector lanes.
 #pragma once
 
-#include "cpu/exp.h"
-#include "cpu/pack.h"
+#include "cpu/logits.h"
 
 namespace attnhead::cpu {
 namespace {
@@ -47,22 +46,20 @@ class SoftmaxWorker {
   static int64_t tasks(const SoftmaxParams& p) { return RowTask::count(p.pattern); }
 
   explicit SoftmaxWorker(const SoftmaxParams& params)
-      : p_(params),
-        scores_(RowTask::rows_each(p_.pattern), p_.pattern.columns),
-        mask_(RowTask::rows_each(p_.pattern), p_.mask.columns) {}
+      : p_(params), scores_(RowTask::rows_each(p_.pattern), p_.pattern.columns) {}
 
   void run(int64_t index) {
     const RowTask task(p_.pattern, index);
-    const Range keys = p_.visible.keys_seen_by(task.rows), all_keys{0, p_.pattern.columns};
+    const Range keys{0, p_.visible.keys_seen_by(task.rows).end}, all_keys{0, p_.pattern.columns};
     const Range rows{0, task.rows.size()};
 
     const Tile<A> pattern = scores_.tile(rows.size(), all_keys.size());
     pattern.slice_columns({round_up(keys.end, kLanes<A>), all_keys.end}).fill(0);
     const Tile<A> scores = pack(task.of(p_.scores).block(rows, keys), scores_);
-    mask_scores(scores, task.of(p_.mask).block(rows, keys), mask_);
+    if (p_.mask.present()) mask_scores(scores, task.of(p_.mask).block(rows, keys));
     for (int row = 0; row < scores.rows; ++row) {
-      hide_outside(p_.visible.keys_seen_by(task.rows.begin + row), scores, row);
-      softmax(scores.slice_rows({row, row + 1}));
+      hide_outside({0, p_.visible.keys_seen_by(task.rows.begin + row).end}, scores.single_row(row));
+      softmax(scores.single_row(row));
     }
     unpack(pattern, task.of(p_.pattern));
   }
@@ -71,18 +68,14 @@ class SoftmaxWorker {
   __attribute__((flatten)) static void softmax(const Tile<A> row) {
     Vector<A> largest = broadcast<A>(-INFINITY);
     row.for_each([&](Vector<A>& x, int, int) { largest = maximum(largest, x); });
-    const A shift = softmax_shift(max_of_lanes<A>(largest));
-    const auto nth = [&](int index) -> Vector<A>& { return row.vector(0, index * kLanes<A>); };
-    for_each_exp<A>(
-        ceil_div(row.columns, kLanes<A>), [&](int index) { return nth(index) - shift; },
-        [&](int index, Vector<A> weight) { nth(index) = weight; });
+    exponentiate_row(row, softmax_shift(max_of_lanes<A>(largest)));
     const A normalizer = softmax_normalizer(
         sum_along_row<A>(row.columns, [=](int column) { return row.vector(0, column); }));
     row.for_each([=](Vector<A>& x, int, int) { x *= normalizer; });
   }
 
   const SoftmaxParams& p_;
-  const Scratch<A> scores_, mask_;
+  const Scratch<A> scores_;
 };
 
 template <typename A>
@@ -103,9 +96,8 @@ class SoftmaxBackwardWorker {
       const A delta = sum_along_row<A>(grad.columns, [=](int column) {
         return pattern.vector(row, column) * grad.vector(row, column);
       });
-      grad.slice_rows({row, row + 1}).for_each([=](Vector<A>& x, int, int column) {
-        x = pattern.vector(row, column) * (x - delta);
-      });
+      grad.single_row(row).for_each(
+          [=](Vector<A>& x, int, int column) { x = pattern.vector(row, column) * (x - delta); });
     }
     unpack(grad, task.of(p_.grad_scores));
   }

@@ -23,6 +23,8 @@ struct Tile {
 
   Tile slice_rows(Range range) const { return {row(range.begin), pitch, range.size(), columns}; }
 
+  Tile single_row(int index) const { return slice_rows({index, index + 1}); }
+
   // A tile cut off a register boundary may serve only as the left operand of a product.
   Tile slice_columns(Range range) const { return {data + range.begin, pitch, rows, range.size()}; }
 
@@ -62,17 +64,6 @@ class Scratch {
   const int64_t pitch_;
   A* const data_;
 };
-
-// Sets the scores of one row to -inf outside `visible`, the padding lanes included.
-template <typename A>
-ATTNHEAD_INLINE void hide_outside(Range visible, Tile<A> scores, int row) {
-  for (int column = 0; column < scores.columns; column += kLanes<A>) {
-    if (visible.begin <= column && column + kLanes<A> <= visible.end) continue;
-    const Integers<A> columns = lane_indices<A>() + column;
-    Vector<A>& x = scores.vector(row, column);
-    x = hide_unless(columns < visible.end, hide_unless(columns >= visible.begin, x));
-  }
-}
 
 }  // namespace
 }  // namespace attnhead::cpu

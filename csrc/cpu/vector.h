@@ -59,9 +59,7 @@ ATTNHEAD_INLINE A sum_of_lanes(Vector<A> x) {
 
 template <typename A>
 ATTNHEAD_INLINE bool any_lane(Integers<A> condition) {
-  Integer<A> any = 0;
-  for (int lane = 0; lane < kLanes<A>; ++lane) any |= condition[lane];
-  return any != 0;
+  return any_bit((Longs)condition);
 }
 
 // Lanes of a and b, numbered in a row, picked by constants.
@@ -74,23 +72,36 @@ ATTNHEAD_INLINE Vector<A> shuffle(Vector<A> a, Vector<A> b) {
 #endif
 }
 
-// Swaps the off-diagonal blocks of side `Side`, then those of half that side, down to single lanes.
+// In two rows of a square, swaps the off-diagonal blocks of side `Side`.
 template <typename A, int Side, int... Lane>
-ATTNHEAD_INLINE void swap_blocks(Vector<A>* rows, std::integer_sequence<int, Lane...> lanes) {
-#pragma GCC unroll 16
-  for (int row = 0; row < kLanes<A>; ++row) {
-    if (row & Side) continue;
-    const Vector<A> upper = rows[row], lower = rows[row + Side];
-    rows[row] = shuffle<A, (Lane & Side ? kLanes<A> + Lane - Side : Lane)...>(upper, lower);
-    rows[row + Side] = shuffle<A, (Lane & Side ? kLanes<A> + Lane : Lane + Side)...>(upper, lower);
-  }
-  if constexpr (Side > 1) swap_blocks<A, Side / 2>(rows, lanes);
+ATTNHEAD_INLINE void swap_blocks(Vector<A>& upper, Vector<A>& lower,
+                                 std::integer_sequence<int, Lane...>) {
+  const Vector<A> a = upper, b = lower;
+  upper = shuffle<A, (Lane & Side ? kLanes<A> + Lane - Side : Lane)...>(a, b);
+  lower = shuffle<A, (Lane & Side ? kLanes<A> + Lane : Lane + Side)...>(a, b);
 }
 
 // Transposes a square of kLanes registers.
-template <typename A>
+template <typename A, int Side = kLanes<A> / 2>
 ATTNHEAD_INLINE void transpose(Vector<A>* rows) {
-  swap_blocks<A, kLanes<A> / 2>(rows, std::make_integer_sequence<int, kLanes<A>>{});
+#pragma GCC unroll 16
+  for (int row = 0; row < kLanes<A>; ++row) {
+    if (row & Side) continue;
+    swap_blocks<A, Side>(rows[row], rows[row + Side], std::make_integer_sequence<int, kLanes<A>>{});
+  }
+  if constexpr (Side > 1) transpose<A, Side / 2>(rows);
+}
+
+// Lane i of the result is the sum of the lanes of rows[i]. The square is used up.
+template <typename A, int Side = kLanes<A> / 2>
+ATTNHEAD_INLINE Vector<A> sum_each(Vector<A>* rows) {
+#pragma GCC unroll 16
+  for (int row = 0; row < Side; ++row) {
+    swap_blocks<A, Side>(rows[row], rows[row + Side], std::make_integer_sequence<int, kLanes<A>>{});
+    rows[row] += rows[row + Side];
+  }
+  if constexpr (Side > 1) return sum_each<A, Side / 2>(rows);
+  return rows[0];
 }
 
 }  // namespace

@@ -24,9 +24,10 @@ Backend::Traits Backend::traits_of_current(int device) {
 
   cudaFuncAttributes probe;
   check(cudaFuncGetAttributes(&probe, architecture_probe));
-  int shared_bytes;
+  int shared_bytes, multiprocessors;
   check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
-  return known[device] = {probe.ptxVersion, shared_bytes};
+  check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device));
+  return known[device] = {probe.ptxVersion, shared_bytes, multiprocessors};
 }
 
 }  // namespace attnhead::cuda

@@ -20,8 +20,13 @@ class Backend {
   void run(const ProductParams& params) const;
   void run(const SoftmaxParams& params) const;
   void run(const SoftmaxBackwardParams& params) const;
+  void run(const MaskSummaryParams& params) const;
   void run(const AttentionParams& params) const;
+  void run(const DecodeParams& params) const;
   void run(const AttentionBackwardParams& params) const;
+  void run(const BlockParams& params) const;
+  void run(const BlockWeightsParams& params) const;
+  void run(const BlockGradientsParams& params) const;
 
   static DType gradient_dtype(DType input) { return input; }
 
@@ -35,9 +40,12 @@ class Backend {
   bool has_tensor_cores() const { return traits_.architecture >= 80; }
   int shared_bytes_per_block() const { return traits_.shared_bytes; }
 
+  // How many small thread blocks fill the device.
+  int busy_tasks() const { return 4 * traits_.multiprocessors; }
+
  private:
   struct Traits {
-    int architecture, shared_bytes;
+    int architecture, shared_bytes, multiprocessors;
   };
   static Traits traits_of_current(int device);
 

@@ -22,6 +22,13 @@ __device__ __forceinline__ float widen(uint8_t x) { return x; }
 __device__ __forceinline__ float widen(float x) { return x; }
 __device__ __forceinline__ double widen(double x) { return x; }
 
+// One of the two 16-bit elements in a word. The first is its low half.
+template <typename T>
+__device__ __forceinline__ float widen_half(unsigned pair, int half) {
+  const uint16_t bits = pair >> 16 * half;
+  return widen(reinterpret_cast<const T&>(bits));
+}
+
 template <typename T>
 __device__ __forceinline__ T narrow(Arithmetic<T> x) {
   if constexpr (std::is_same_v<T, Float16>) {
@@ -44,12 +51,6 @@ template <typename Action>
 void with_float_type(DType dtype, Action action) {
   if (is_16_bit(dtype)) return with_16_bit_type(dtype, action);
   dtype == DType::kFloat32 ? action(float{}) : action(double{});
-}
-
-// `dtype` is T or T's arithmetic type.
-template <typename T, typename Action>
-void with_type_or_wider(DType dtype, Action action) {
-  is_16_bit(dtype) ? action(T{}) : action(Arithmetic<T>{});
 }
 
 // A boolean mask is read as uint8_t, and so is an absent one.

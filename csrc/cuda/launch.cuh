@@ -57,6 +57,14 @@ struct RowTile {
   __device__ Matrix of(const Tensor& tensor) const { return tensor.matrix(batch, head); }
 };
 
+// Thread 0 works out what all threads then read from shared memory, where it holds no registers.
+template <typename Value, typename Make>
+__device__ __forceinline__ const Value& broadcast(Value& shared, Make make) {
+  if (threadIdx.x == 0) shared = make();
+  __syncthreads();
+  return shared;
+}
+
 template <typename Storage>
 __device__ __forceinline__ Storage& dynamic_shared() {
   extern __shared__ __align__(128) char dynamic_shared_bytes[];

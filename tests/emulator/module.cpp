@@ -1,7 +1,7 @@
 // The Python module: the package's own CUDA bindings, and the tests' controls.
 #include <pybind11/stl.h>
 
-#include "bindings/calls.h"
+#include "bindings/backend_class.h"
 #include "machine/global_memory.h"
 #include "runtime/device.h"
 #include "runtime/tensor_map_encoder.h"
@@ -70,11 +70,11 @@ py::bytes tensor_map(uintptr_t base, const std::vector<cuuint64_t>& sizes,
 py::list take_launched() {
   using namespace py::literals;
   py::list records;
-  for (const auto& [kernel, threads, shared_bytes, counts] :
+  for (const auto& [kernel, blocks, threads, shared_bytes, counts] :
        std::exchange(runtime().launched, {})) {
     records.append(
-        py::dict("kernel"_a = kernel, "threads"_a = threads, "shared_bytes"_a = shared_bytes,
-                 "shared_passes"_a = counts.shared_passes,
+        py::dict("kernel"_a = kernel, "blocks"_a = blocks, "threads"_a = threads,
+                 "shared_bytes"_a = shared_bytes, "shared_passes"_a = counts.shared_passes,
                  "bank_conflicts"_a = counts.bank_conflicts, "global_bytes"_a = counts.global_bytes,
                  "fewest_global_bytes"_a = counts.fewest_global_bytes,
                  "narrow_global_loads"_a = counts.narrow_global_loads,

@@ -31,13 +31,15 @@ class OurKernel:
     name: str
     attend: object = ah.attention
     dtype: torch.dtype = torch.float16
+    queries: int = 296
+    keys: int = 136
 
     def check(self, order="forward"):
         # With more queries than keys, some blocks skip their loop. Column-major Q gives a product
-        # whose output lies over another warp's operand.
+        # whose output lies over another warp's operand. Its two heads share K and V.
         torch.manual_seed(0)
-        q = torch.randn(64, 296, dtype=self.dtype).T
-        k, v = torch.randn(2, 136, 64, dtype=self.dtype)
+        q = torch.randn(2, 64, self.queries, dtype=self.dtype).mT
+        k, v = torch.randn(2, 1, self.keys, 64, dtype=self.dtype)
         with emulator.emulating(80, order):
             assert_attention_accurate(self.attend, [q, k, v], causal=True)
 
@@ -50,7 +52,8 @@ class OurKernel:
 
 
 FORWARD, BACKWARD = OurKernel("fused_forward"), OurKernel("fused_backward")
-TENSOR_CORE = [FORWARD, BACKWARD, OurKernel("tensor_core_product", staged_attention)]
+DECODE = OurKernel("decode", queries=3, keys=200)
+TENSOR_CORE = [FORWARD, BACKWARD, DECODE, OurKernel("tensor_core_product", staged_attention)]
 WITH_BARRIERS = [*TENSOR_CORE, OurKernel("product", staged_attention, torch.float32)]
 
 

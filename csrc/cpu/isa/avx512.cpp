@@ -15,10 +15,15 @@ constexpr int kBlockVectors = 4;
 using Floats = Simd<float, 16>;
 using Doubles = Simd<double, 8>;
 using Halves = Simd<uint16_t, 16>;
+using Longs = Simd<uint64_t, 8>;
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
-// The unmasked forms of these three make GCC 12 warn about its own header.
+inline bool any_bit(Longs x) { return _mm512_test_epi64_mask((__m512i)x, (__m512i)x); }
+// The unmasked forms of these make GCC 12 warn about its own header.
+inline Longs multiply_low_halves(Longs a, Longs b) {
+  return (Longs)_mm512_maskz_mul_epu32(0xff, (__m512i)a, (__m512i)b);
+}
 inline Floats maximum(Floats a, Floats b) { return _mm512_maskz_max_ps(0xffff, a, b); }
 inline Floats from_float16(Halves bits) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)bits); }
 inline Halves to_float16(Floats x) {

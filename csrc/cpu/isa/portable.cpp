@@ -13,6 +13,10 @@ constexpr int kVectorBytes = 16;
 using Floats = Simd<float, 4>;
 using Doubles = Simd<double, 2>;
 using Halves = Simd<uint16_t, 4>;
+using Longs = Simd<uint64_t, 2>;
+
+inline bool any_bit(Longs x) { return x[0] | x[1]; }
+inline Longs multiply_low_halves(Longs a, Longs b) { return (a & 0xffffffff) * (b & 0xffffffff); }
 
 #ifdef __aarch64__
 

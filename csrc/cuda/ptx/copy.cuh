@@ -1,4 +1,4 @@
-// cp.async: global to shared memory without passing through registers.
+// Moving data without waiting for it: cp.async from global to shared memory, and additions.
 #pragma once
 
 namespace attnhead::cuda::ptx {
@@ -13,6 +13,13 @@ __device__ __forceinline__ void copy_async(unsigned target, const void* source, 
 // Waits for all of this thread's copies. Other threads see them only after a barrier.
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.commit_group; cp.async.wait_group 0;" ::: "memory");
+}
+
+// An atomic addition in global memory. atomicAdd would test an address that was read from memory
+// for its space.
+__device__ __forceinline__ void add_to(float* sum, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(__cvta_generic_to_global(sum)), "f"(value)
+               : "memory");
 }
 
 }  // namespace attnhead::cuda::ptx

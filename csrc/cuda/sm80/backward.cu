@@ -1,17 +1,30 @@
-// Fused attention, backward. With P the pattern and delta = rowsum(dO * O):
+// Fused attention, backward. With P the pattern and delta = rowsum(dO * O) - dlse:
 //   dS = P * (dO V^T - delta),  dQ = scale dS K,  dK = scale dS^T Q,  dV = P^T dO.
 // A block owns one tile of keys and keeps its dK and dV in registers. It walks over the queries
 // that see them, in every head of the group, and adds its part of dQ to the workspace.
 #include "cuda/sm80/backward_workspace.cuh"
+#include "cuda/tile/dropout.cuh"
 #include "cuda/tile/multiply.cuh"
 
 namespace attnhead::cuda::sm80 {
 namespace {
 
+struct BackwardHead : Head<float> {
+  Matrix grad_out, grad_mask;
+  Workspace workspace;
+  int first_row;  // of the sequence's queries, in the workspace
+
+  __device__ BackwardHead(const AttentionBackwardParams& p, const Sequence& sequence, int head)
+      : Head(p, sequence, head),
+        grad_out(sequence.per_query(p.grad_out, head)),
+        grad_mask(p.grad_mask.matrix(sequence.batch, head)),
+        workspace(p.workspace.matrix(sequence.batch, head)),
+        first_row(sequence.query_rows.begin) {}
+};
+
 template <typename V, int Queries, int Keys, int Warps>
 struct BackwardTiles {
   static constexpr int kQueries = Queries, kKeys = Keys, kThreads = Warps * kWarpSize;
-  static_assert(Workspace::kRowPadding % Queries == 0);
 
   // Warps take 32 rows each, unless that leaves them fewer than 16 columns.
   static constexpr int warps_across(int rows, int columns) {
@@ -30,6 +43,8 @@ struct BackwardTiles {
     SharedTile<typename V::Element, Queries, Keys> pattern, grad_scores;
     RowTerms terms[Queries];
     typename V::Score::template Shared<Warps> for_mask;
+    Place place;
+    BackwardHead head;
   };
 };
 
@@ -42,46 +57,85 @@ using CompactTiles = std::conditional_t<
     std::conditional_t<V::kDim == 128, BackwardTiles<V, 64, 64, 8>, BackwardTiles<V, 32, 32, 4>>>;
 
 template <typename Tiles>
-__device__ __forceinline__ void start_query_loads(typename Tiles::Shared& shared,
-                                                  const AttentionBackwardParams& p, int batch,
-                                                  int head, int query) {
-  start_load<Tiles::kThreads>(shared.q, p.q.matrix(batch, head), query);
-  start_load<Tiles::kThreads>(shared.grad_out, p.grad_out.matrix(batch, head), query);
-  if (threadIdx.x < Tiles::kQueries) {
-    const RowTerms* terms = Workspace(p.workspace.matrix(batch, head)).terms(query + threadIdx.x);
-    ptx::copy_async(ptx::shared_address(shared.terms + threadIdx.x), terms, true);
+__device__ __forceinline__ void start_query_loads(typename Tiles::Shared& shared, int query) {
+  const BackwardHead& head = shared.head;
+  if (query == head.kNone) return;
+  start_load<Tiles::kThreads>(shared.q, head.q, query);
+  start_load<Tiles::kThreads>(shared.grad_out, head.grad_out, query);
+  if (const int row = ptx::fresh_thread_index(); row < Tiles::kQueries) {
+    ptx::copy_async(ptx::shared_address(shared.terms + row),
+                    head.workspace.terms(head.first_row + query + row), query + row < head.q.rows);
   }
 }
 
-// Leaves P and dS in shared memory.
+template <typename Tile>
+__device__ __forceinline__ void add_to_grad_mask(Tile& grad, const BackwardHead& head, int query,
+                                                 int key) {
+  const Matrix own = head.grad_mask.block({query + Tile::row(0), head.q.rows},
+                                          {key + Tile::column(0), head.k.rows});
+  grad.for_each([&](float value, int i, int j) {
+    const int row = Tile::row_step(i), column = Tile::column_step(j);
+    if (row < own.rows && column < own.columns) ptx::add_to(&own.at<float>(row, column), value);
+  });
+}
+
+// Leaves P, after dropout, and dS in shared memory.
 template <typename V, typename Tiles>
 __device__ __forceinline__ void score_gradients(typename Tiles::Shared& shared,
-                                                const AttentionBackwardParams& p, int batch,
-                                                int head, int query, Range keys) {
+                                                const AttentionBackwardParams& p, int query) {
+  using T = typename V::Element;
   using Scores = typename Tiles::Scores;
+  const BackwardHead& head = shared.head;
+  const int key = shared.place.rows.begin;
   Scores pattern;
   multiply_onto(pattern, operand(shared.q), transposed(shared.k));
-  V::Score::apply(pattern, shared.for_mask, p, batch, head, {query, query + Tiles::kQueries}, keys);
+  // Soft-capping's derivatives wait in the place of dS, for want of registers.
+  V::Score::apply(pattern, shared.for_mask, p, head, {query, query + Tiles::kQueries}, key, [&] {
+    pattern.for_each_pair(shared.grad_scores, [](float first, float second, unsigned& pair) {
+      pair = ptx::pack_pair<T>(cap_derivative(first), cap_derivative(second));
+    });
+  });
   const RowTerms* terms = shared.terms + Scores::row(0);
   pattern.for_each([&](float& score, int i, int) {
     const RowTerms& row = terms[Scores::row_step(i)];
-    score = V::Score::exp(score - row.shift) * row.normalizer;
+    // A bias can make a padding row's scores so large that their weight would be inf * 0.
+    const float shift = V::kGeneral && row.normalizer == 0 ? INFINITY : row.shift;
+    score = V::Score::exp(score - shift) * row.normalizer;
   });
-  pattern.round_into(shared.pattern);
 
   Scores grad;
-  multiply_onto(grad, operand(shared.grad_out), transposed(shared.v));
+  if constexpr (V::kGeneral) {
+    const KeptWeights<Scores> kept(p, head.dropout, query, key);
+    Scores dropped = pattern;
+    kept.drop(dropped);
+    dropped.round_into(shared.pattern);
+    multiply_onto(grad, operand(shared.grad_out), transposed(shared.v));
+    kept.drop(grad);
+    grad.scale(p.dropout_factor);
+  } else {
+    pattern.round_into(shared.pattern);
+    multiply_onto(grad, operand(shared.grad_out), transposed(shared.v));
+  }
   grad.for_each([&](float& value, int i, int j) {
     value = pattern.values[i][j] * (value - terms[Scores::row_step(i)].delta);
   });
+  if (V::kGeneral && p.grad_mask.present()) add_to_grad_mask(grad, head, query, key);
+  if (V::kGeneral && p.softcap != 0) {
+    grad.for_each_pair(shared.grad_scores, [](float& first, float& second, unsigned pair) {
+      first *= widen_half<T>(pair, 0), second *= widen_half<T>(pair, 1);
+    });
+  }
   grad.round_into(shared.grad_scores);
 }
 
 template <int Dim, typename Tile>
-__device__ __forceinline__ void add_to_grad_q(Tile& part, Workspace workspace, int query) {
-  float* first = workspace.grad_q(query + Tile::row(0), Tile::column(0), Dim);
+__device__ __forceinline__ void add_to_grad_q(Tile& part, const BackwardHead& head, int query) {
+  const int rows = head.q.rows - query - Tile::row(0);
+  float* first = head.workspace.grad_q(head.first_row + query + Tile::row(0), Tile::column(0), Dim);
   part.for_each([=](float value, int i, int j) {
-    atomicAdd(first + Workspace::grad_q_step(Tile::row_step(i), Tile::column_step(j), Dim), value);
+    if (Tile::row_step(i) >= rows) return;
+    ptx::add_to(first + Workspace::grad_q_step(Tile::row_step(i), Tile::column_step(j), Dim),
+                value);
   });
 }
 
@@ -91,58 +145,64 @@ __global__ __launch_bounds__(Tiles::kThreads,
   if constexpr (ptx::kHasTensorCores) {
     constexpr int kThreads = Tiles::kThreads, kQueries = Tiles::kQueries;
     auto& shared = dynamic_shared<typename Tiles::Shared>();
-    const RowTile block(p.k, Tiles::kKeys);
-    const Range keys{block.first_row, block.first_row + Tiles::kKeys};
-    const Range seeing = p.visible.queries_seeing(keys);
-    const int first_query = seeing.begin / kQueries * kQueries;
-    const int group = p.q.heads / p.k.heads;
-    int head = block.head * group, query = first_query;
-    const int end_head = seeing.empty() ? head : head + group;
+    const Place& place = broadcast(
+        shared.place, [&] { return TileGrid(p, TileGrid::kKeys, Tiles::kKeys)[blockIdx.x]; });
+    if (place.rows.empty()) return;
+    const auto own = [&](const Tensor& x) { return place.sequence.per_key(x, place.head); };
+    const auto next_queries = [&](int query) {
+      return shared.head.template next_queries<V::kGeneral>(place.rows, query, kQueries);
+    };
 
     typename Tiles::PerKey grad_k, grad_v;
-    start_load<kThreads>(shared.k, block.of(p.k), keys.begin);
-    start_load<kThreads>(shared.v, block.of(p.v), keys.begin);
-    if (head < end_head) start_query_loads<Tiles>(shared, p, block.batch, head, query);
+    start_load<kThreads>(shared.k, own(p.k), place.rows.begin);
+    start_load<kThreads>(shared.v, own(p.v), place.rows.begin);
+    ATTNHEAD_ROLLED
+    for (int member = 0; member < group_size(p); ++member) {
+      const BackwardHead& head = broadcast(shared.head, [&] {
+        return BackwardHead(p, place.sequence, place.head * group_size(p) + member);
+      });
+      int query = next_queries(0);
+      start_query_loads<Tiles>(shared, query);
 
-    while (head < end_head) {
-      finish_loads();
-      score_gradients<V, Tiles>(shared, p, block.batch, head, query, keys);
-      __syncthreads();
-      multiply_onto(grad_v, transposed(shared.pattern), operand(shared.grad_out));
-      multiply_onto(grad_k, transposed(shared.grad_scores), operand(shared.q));
-      __syncthreads();
+      for (int next; query != head.kNone; query = next) {
+        finish_loads();
+        score_gradients<V, Tiles>(shared, p, query);
+        __syncthreads();
+        multiply_onto(grad_v, transposed(shared.pattern), operand(shared.grad_out));
+        multiply_onto(grad_k, transposed(shared.grad_scores), operand(shared.q));
+        next = next_queries(query + kQueries);
+        __syncthreads();
 
-      // The next tile of queries loads while dQ is computed and added.
-      const bool head_done = query + kQueries >= seeing.end;
-      const int next_head = head + head_done;
-      const int next_query = head_done ? first_query : query + kQueries;
-      if (next_head < end_head) {
-        start_query_loads<Tiles>(shared, p, block.batch, next_head, next_query);
+        // The next tile of queries loads while dQ is computed and added.
+        start_query_loads<Tiles>(shared, next);
+        typename Tiles::PerQuery grad_q;
+        multiply_onto(grad_q, operand(shared.grad_scores), operand(shared.k));
+        add_to_grad_q<V::kDim>(grad_q, head, query);
       }
-      typename Tiles::PerQuery grad_q;
-      multiply_onto(grad_q, operand(shared.grad_scores), operand(shared.k));
-      add_to_grad_q<V::kDim>(grad_q, Workspace(p.workspace.matrix(block.batch, head)), query);
-      head = next_head, query = next_query;
+      finish_loads();  // K and V are still on their way if the loop never ran
     }
 
-    finish_loads();
     grad_k.scale(p.scale);
+    if constexpr (V::kGeneral) grad_v.scale(p.dropout_factor);
     grad_k.round_into(shared.k);
     grad_v.round_into(shared.v);
     __syncthreads();
-    store<kThreads>(shared.k, block.of(p.grad_k), keys.begin);
-    store<kThreads>(shared.v, block.of(p.grad_v), keys.begin);
+    store<kThreads>(shared.k, own(p.grad_k), place.rows.begin);
+    store<kThreads>(shared.v, own(p.grad_v), place.rows.begin);
   }
 }
 
 template <typename V, typename Tiles>
 void launch_backward(const Backend& backend, const AttentionBackwardParams& p) {
   using T = typename V::Element;
-  const int64_t row_blocks = row_tile_count(p.q, kQueriesPerBlock);
-  launch(backend, prepare_rows<T>, row_blocks, kRowKernelThreads, 0, p);
-  launch(backend, fused_backward<V, Tiles>, row_tile_count(p.k, Tiles::kKeys), Tiles::kThreads,
-         sizeof(typename Tiles::Shared), p);
-  launch(backend, write_grad_q<T>, row_blocks, kRowKernelThreads, 0, p);
+  // The small kernels take a packed call's rows as they lie.
+  AttentionBackwardParams by_row = p;
+  if (p.query_spans.present()) by_row.q.batches = 1;
+  const int64_t row_blocks = row_tile_count(by_row.q, kQueriesPerBlock);
+  launch(backend, prepare_rows<T>, row_blocks, kRowKernelThreads, 0, by_row);
+  launch(backend, fused_backward<V, Tiles>, TileGrid(p, TileGrid::kKeys, Tiles::kKeys).count(),
+         Tiles::kThreads, sizeof(typename Tiles::Shared), p);
+  launch(backend, write_grad_q<T>, row_blocks, kRowKernelThreads, 0, by_row);
 }
 
 void require_workspace(const AttentionBackwardParams& p) {
@@ -166,7 +226,7 @@ std::pair<int, int> Backend::workspace_shape(int queries, int dim, int value_dim
 
 void Backend::run(const AttentionBackwardParams& p) const {
   sm80::require_workspace(p);
-  sm80::require_chunked({p.grad_out, p.grad_q, p.grad_k, p.grad_v});
+  sm80::require_chunked({p.out, p.grad_out, p.grad_q, p.grad_k, p.grad_v});
   sm80::with_variant(*this, p, [&](auto variant) {
     using V = decltype(variant);
     static_assert(sizeof(typename sm80::CompactTiles<V>::Shared) <= 99 * 1024);

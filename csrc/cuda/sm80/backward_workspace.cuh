@@ -5,16 +5,16 @@
 
 namespace attnhead::cuda::sm80 {
 
-// What turns a row's scores into P and dS. All zero for the rows that pad the last tile.
+// What turns a row's scores into P and dS. All zero for the rows that pad a tile.
 struct alignas(16) RowTerms {
   float shift, normalizer, delta, unused;
 };
 
 // One head's workspace: RowTerms for each query, then the float32 sums of dQ. Queries are padded
-// to a whole tile and dims to their bucket, so the main kernel checks no bounds.
+// to a multiple of 8, and dims to their bucket.
 class Workspace {
  public:
-  static constexpr int kRowPadding = 64, kTermColumns = sizeof(RowTerms) / sizeof(float);
+  static constexpr int kRowPadding = 8, kTermColumns = sizeof(RowTerms) / sizeof(float);
 
   __device__ explicit Workspace(const Matrix& matrix)
       : terms_(reinterpret_cast<RowTerms*>(matrix.data)), rows_(matrix.rows) {}
@@ -62,11 +62,14 @@ __global__ __launch_bounds__(kRowKernelThreads) void prepare_rows(const Attentio
     for (int i = 0; i < kChunk; ++i) delta += widen(out.elements[i]) * widen(grad.elements[i]);
   }
   delta = sum_over_lanes<kLanesPerQuery>(delta);
-  if (lane == 0 && query < p.q.rows) {
-    const Matrix state = block.of(p.row_state);
-    *Workspace(block.of(p.workspace)).terms(query) = {
-        state.at<float>(query, 0), softmax_normalizer(state.at<float>(query, 1)), delta, 0};
-  }
+  if (lane != 0 || query >= p.q.rows) return;
+  const Matrix state = block.of(p.row_state);
+  const float sum = state.at<float>(query, 1);
+  delta =
+      row_delta(delta, p.grad_lse.present() ? block.of(p.grad_lse).at<float>(query, 0) : 0, sum);
+  if (p.delta.present()) block.of(p.delta).at<float>(query, 0) = delta;
+  *Workspace(block.of(p.workspace)).terms(query) = {state.at<float>(query, 0),
+                                                    softmax_normalizer(sum), delta, 0};
 }
 
 template <typename T>

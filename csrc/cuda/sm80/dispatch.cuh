@@ -11,16 +11,17 @@ namespace attnhead::cuda::sm80 {
 
 // Dims are padded with zeros, in shared memory, to the next of these.
 constexpr int dim_bucket(int dim, int value_dim) {
-  const int larger = std::max(dim, value_dim);
-  return larger <= 64 ? 64 : (larger <= 128 ? 128 : kMaxFusedDim);
+  const int widest = larger(dim, value_dim);
+  return widest <= 64 ? 64 : (widest <= 128 ? 128 : kMaxFusedDim);
 }
 
-template <typename T, int Dim, bool Masked>
+// Options that only bound the loops are in every variant. Those that touch each score are general.
+template <typename T, int Dim, bool General>
 struct Variant {
   using Element = T;
-  using Score = Scorer<T, Masked>;
+  using Score = Scorer<T, General>;
   static constexpr int kDim = Dim;
-  static constexpr bool kMasked = Masked;
+  static constexpr bool kGeneral = General;
 };
 
 inline void require_chunked(std::initializer_list<Tensor> tensors) {
@@ -34,17 +35,19 @@ inline void require_chunked(std::initializer_list<Tensor> tensors) {
 
 // Calls `action` with the Variant for `p`.
 template <typename Action>
-void with_variant(const Backend& backend, const AttentionParams& p, Action action) {
+void with_variant(const Backend& backend, const Problem& p, Action action) {
   if (!backend.has_tensor_cores() || !is_16_bit(p.q.dtype) ||
       std::max(p.q.columns, p.v.columns) > kMaxFusedDim) {
     throw std::invalid_argument("the fused kernels need sm_80, a 16-bit dtype and dims up to 256");
   }
-  require_chunked({p.q, p.k, p.v, p.out});
+  require_chunked({p.q, p.k, p.v});
+  const bool general =
+      p.mask.present() || p.softcap != 0 || p.slopes.present() || p.seeds.present();
   with_16_bit_type(p.q.dtype, [&](auto type) {
     const auto with_dim = [&](auto dim) {
       using T = decltype(type);
       constexpr int kDim = decltype(dim)::value;
-      p.mask.present() ? action(Variant<T, kDim, true>{}) : action(Variant<T, kDim, false>{});
+      general ? action(Variant<T, kDim, true>{}) : action(Variant<T, kDim, false>{});
     };
     const int bucket = dim_bucket(p.q.columns, p.v.columns);
     if (bucket == 64) return with_dim(std::integral_constant<int, 64>{});

@@ -1,5 +1,6 @@
 // Fused attention, forward. A block owns one tile of queries and walks over the keys they see.
 #include "cuda/sm80/dispatch.cuh"
+#include "cuda/tile/dropout.cuh"
 #include "cuda/tile/multiply.cuh"
 #include "cuda/tile/online_softmax.cuh"
 
@@ -10,7 +11,7 @@ template <typename V>
 struct ForwardTiles {
   static constexpr int kQueries = V::kDim <= 128 ? 128 : 64;
   // 32 queries a warp halve the reads of K and V from shared memory, where registers allow it.
-  static constexpr int kWarpQueries = V::kDim <= 128 && !V::kMasked ? 32 : 16;
+  static constexpr int kWarpQueries = V::kDim <= 128 && !V::kGeneral ? 32 : 16;
   // Beside a 32 x 128 output, a warp's scores for 64 keys would spill.
   static constexpr int kKeys = kWarpQueries == 32 && V::kDim == 128 ? 32 : 64;
   static constexpr int kWarps = kQueries / kWarpQueries, kThreads = kWarps * kWarpSize;
@@ -22,9 +23,29 @@ struct ForwardTiles {
     SharedTile<typename V::Element, kQueries, V::kDim> q;  // at the end, the output
     SharedTile<typename V::Element, kKeys, V::kDim> k, v;
     typename V::Score::template Shared<kWarps> for_mask;
+    Place place;
+    Head<float> head;
   };
   static_assert(sizeof(Shared) <= 99 * 1024, "sm_86 and sm_89 have no more");
 };
+
+// Normalizes `out`, and writes each row's lse and state.
+template <typename Score, typename Softmax, typename Out>
+__device__ __forceinline__ void finish_rows(const Softmax& softmax, Out& out, float sink,
+                                            const AttentionParams& p, const Place& place) {
+  const Matrix state = place.sequence.per_query(p.row_state, place.head);
+  const Matrix lse = place.sequence.per_query(p.lse, place.head);
+  softmax.for_each_row([&](int i, float max, float sum) {
+    const auto row = finish_row(max, sum, sink / Score::kUnit, Score::exp);
+    const float normalizer = row.normalizer * p.dropout_factor;
+#pragma unroll
+    for (float& value : out.values[i]) value *= normalizer;
+    const int query = place.rows.begin + Out::row(i);
+    if (Out::column(0) != 0 || query >= place.rows.end) return;
+    if (state.present()) state.at<float>(query, 0) = row.shift, state.at<float>(query, 1) = row.sum;
+    if (lse.present()) lse.at<float>(query, 0) = row.shift * Score::kUnit + logf(row.sum);
+  });
+}
 
 template <typename V, typename Tiles = ForwardTiles<V>>
 __global__ __launch_bounds__(Tiles::kThreads) void fused_forward(const AttentionParams p) {
@@ -32,37 +53,47 @@ __global__ __launch_bounds__(Tiles::kThreads) void fused_forward(const Attention
     constexpr int kThreads = Tiles::kThreads, kKeys = Tiles::kKeys;
     auto& shared = dynamic_shared<typename Tiles::Shared>();
     // Last tile first: under a causal limit it is the longest.
-    const RowTile block(p.q, Tiles::kQueries, gridDim.x - 1 - blockIdx.x);
-    const Range queries{block.first_row, block.first_row + Tiles::kQueries};
-    const Range seen = p.visible.keys_seen_by(queries);
-    const Matrix k = p.k.shared_matrix(block.batch, block.head, p.q.heads);
-    const Matrix v = p.v.shared_matrix(block.batch, block.head, p.q.heads);
+    const Place& place = broadcast(shared.place, [&] {
+      const Place own =
+          TileGrid(p, TileGrid::kQueries, Tiles::kQueries)[gridDim.x - 1 - blockIdx.x];
+      shared.head = Head<float>(p, own.sequence, own.head);
+      return own;
+    });
+    if (place.rows.empty()) return;
+    const Head<float>& head = shared.head;
+    const auto next_keys = [&](int key) {
+      return head.next_keys<V::kGeneral>(place.rows, key, kKeys, kKeys);
+    };
 
     typename Tiles::Out out;
     OnlineSoftmax<typename Tiles::Scores, typename V::Score> softmax;
-    start_load<kThreads>(shared.q, block.of(p.q), queries.begin);
-    start_load<kThreads>(shared.k, k, seen.begin);
+    int key = next_keys(0);
+    start_load<kThreads>(shared.q, head.q, place.rows.begin);
+    if (key != head.kNone) start_load<kThreads>(shared.k, head.k, key);
 
     // V loads while Q K^T runs, and the next K while softmax and P V run.
-    for (int key = seen.begin; key < seen.end; key += kKeys) {
+    for (int next; key != head.kNone; key = next) {
       finish_loads();
-      start_load<kThreads>(shared.v, v, key);
+      start_load<kThreads>(shared.v, head.v, key);
+      next = next_keys(key + kKeys);
       typename Tiles::Scores scores;
       multiply_onto(scores, operand(shared.q), transposed(shared.k));
 
       finish_loads();
-      if (key + kKeys < seen.end) start_load<kThreads>(shared.k, k, key + kKeys);
-      V::Score::apply(scores, shared.for_mask, p, block.batch, block.head, queries,
-                      {key, key + kKeys});
+      if (next != head.kNone) start_load<kThreads>(shared.k, head.k, next);
+      V::Score::apply(scores, shared.for_mask, p, head, place.rows, key);
       softmax.update(scores, out);
+      if constexpr (V::kGeneral) {
+        KeptWeights<typename Tiles::Scores>(p, head.dropout, place.rows.begin, key).drop(scores);
+      }
       multiply_onto(out, rounded<typename V::Element>(scores), operand(shared.v));
     }
 
-    softmax.finish(out, block.of(p.row_state), queries.begin);
+    finish_rows<typename V::Score>(softmax, out, head.sink, p, place);
     finish_loads();  // Q is still on its way if the loop never ran
     out.round_into(shared.q);
     __syncthreads();
-    store<kThreads>(shared.q, block.of(p.out), queries.begin);
+    store<kThreads>(shared.q, place.sequence.per_query(p.out, place.head), place.rows.begin);
   }
 }
 
@@ -70,9 +101,11 @@ __global__ __launch_bounds__(Tiles::kThreads) void fused_forward(const Attention
 }  // namespace attnhead::cuda::sm80
 
 void attnhead::cuda::Backend::run(const AttentionParams& p) const {
+  sm80::require_chunked({p.out});
   sm80::with_variant(*this, p, [&](auto variant) {
     using Tiles = sm80::ForwardTiles<decltype(variant)>;
-    launch(*this, sm80::fused_forward<decltype(variant)>, row_tile_count(p.q, Tiles::kQueries),
-           Tiles::kThreads, sizeof(typename Tiles::Shared), p);
+    launch(*this, sm80::fused_forward<decltype(variant)>,
+           TileGrid(p, TileGrid::kQueries, Tiles::kQueries).count(), Tiles::kThreads,
+           sizeof(typename Tiles::Shared), p);
   });
 }

@@ -67,6 +67,7 @@ __global__ __launch_bounds__(kThreads) void product(const ProductParams p) {
   const int column = threadIdx.x % kThreadsAcross * kThreadColumns;
 
   Tile tile(p);
+  if (tile.is_idle()) return;
   const auto read_step = [&] {
     if (!tile.has_step()) return;
     left_share.read(tile.left().transposed());

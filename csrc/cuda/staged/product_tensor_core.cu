@@ -38,6 +38,7 @@ __global__ __launch_bounds__(kThreads) void tensor_core_product(const ProductPar
   if constexpr (ptx::kHasTensorCores) {
     auto& shared = dynamic_shared<Shared>();
     Tile tile(p);
+    if (tile.is_idle()) return;
     RegisterTile<Tile::kRows, Tile::kColumns, kWarps, 1> sums;
 
     if (tile.has_step()) shared.stages[0].start_load(tile);

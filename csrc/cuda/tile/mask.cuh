@@ -41,7 +41,7 @@ __device__ __forceinline__ void mask_by_chunk(Tile& scores, const Matrix& mask, 
 #pragma unroll
   for (int i = 0; i < Tile::kThreadRows; ++i) {
     const int down = row + Tile::row_step(i);
-    const char* start = mask.data + down * mask.row_stride + 16 * quarter;
+    const char* start = in_global_memory(mask.data + down * mask.row_stride + 16 * quarter);
 #pragma unroll
     for (int span = 0; span < kSpans; ++span) {
       if (down >= mask.rows || 16 * quarter >= kBytes) continue;

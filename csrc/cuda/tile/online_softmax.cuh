@@ -36,20 +36,12 @@ class OnlineSoftmax {
     }
   }
 
-  // Normalizes `out`, and writes each row's shift and sum.
-  template <typename Out>
-  __device__ __forceinline__ void finish(Out& out, const Matrix& row_state, int first_query) {
+  // Calls action(i, the maximum of this thread's row i, its sum).
+  template <typename Action>
+  __device__ __forceinline__ void for_each_row(Action action) const {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      const float sum = sum_over_lanes<Scores::kLanesPerRow>(sum_[i]);
-      const float normalizer = softmax_normalizer(sum);
-#pragma unroll
-      for (float& value : out.values[i]) value *= normalizer;
-      const int query = first_query + Scores::row(i);
-      if (Scores::column(0) == 0 && query < row_state.rows) {
-        row_state.at<float>(query, 0) = softmax_shift(max_[i]);
-        row_state.at<float>(query, 1) = sum;
-      }
+      action(i, max_[i], sum_over_lanes<Scores::kLanesPerRow>(sum_[i]));
     }
   }
 

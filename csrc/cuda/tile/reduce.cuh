@@ -13,6 +13,13 @@ __device__ __forceinline__ A sum_over_lanes(A x) {
   return x;
 }
 
+template <int Lanes>
+__device__ __forceinline__ unsigned union_over_lanes(unsigned bits) {
+#pragma unroll
+  for (int step = 1; step < Lanes; step *= 2) bits |= __shfl_xor_sync(kAllLanes, bits, step);
+  return bits;
+}
+
 // Ignores NaN. A NaN score still reaches the row's sum, and from there the result.
 template <int Lanes, typename A>
 __device__ __forceinline__ A max_over_lanes(A x) {

@@ -11,6 +11,7 @@ namespace attnhead::cuda {
 // row, and two neighbouring columns out of every eight. Four lanes share a row.
 template <int Rows, int Columns, int WarpsDown, int WarpsAcross>
 struct RegisterTile {
+  static constexpr int kColumns = Columns;
   static constexpr int kWarpRows = Rows / WarpsDown, kWarpColumns = Columns / WarpsAcross;
   static constexpr int kThreadRows = kWarpRows / 8, kThreadColumns = kWarpColumns / 4;
   static constexpr int kLanesPerRow = 4;
@@ -50,13 +51,21 @@ struct RegisterTile {
     for_each([=](float& value, int, int) { value *= factor; });
   }
 
+  // Calls action(two neighbouring values, their word in a shared tile of the same shape).
+  template <typename T, typename Action>
+  __device__ __forceinline__ void for_each_pair(SharedTile<T, Rows, Columns>& tile, Action action) {
+    const unsigned origin = tile.offset(row(0), column(0));
+    for_each([&](float& value, int i, int j) {
+      if (j % 2) return;
+      action(value, values[i][j + 1],
+             tile.template at<unsigned>(tile.moved(origin, row_step(i), column_step(j))));
+    });
+  }
+
   template <typename T>
   __device__ __forceinline__ void round_into(SharedTile<T, Rows, Columns>& tile) {
-    const unsigned origin = tile.offset(row(0), column(0));
-    for_each([&](float value, int i, int j) {
-      if (j % 2) return;
-      tile.template at<unsigned>(tile.moved(origin, row_step(i), column_step(j))) =
-          ptx::pack_pair<T>(value, values[i][j + 1]);
+    for_each_pair(tile, [](float first, float second, unsigned& pair) {
+      pair = ptx::pack_pair<T>(first, second);
     });
   }
 };

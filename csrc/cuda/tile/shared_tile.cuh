@@ -84,7 +84,7 @@ __device__ __forceinline__ void finish_loads() {
 template <int Threads, typename Tile>
 __device__ __forceinline__ void store(Tile& tile, const Matrix& target, int first_row) {
   for_each_chunk<Tile, Threads>(target, first_row, [&](unsigned offset, char* to, bool inside) {
-    if (inside) *reinterpret_cast<uint4*>(to) = tile.template at<uint4>(offset);
+    if (inside) *reinterpret_cast<uint4*>(in_global_memory(to)) = tile.template at<uint4>(offset);
   });
 }
 

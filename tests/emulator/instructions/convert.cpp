@@ -1,5 +1,6 @@
 // Moves and conversions.
 #include <algorithm>
+#include <cmath>
 
 #include "instructions/half.h"
 #include "instructions/lanewise.h"
@@ -61,6 +62,7 @@ void convert(Decoder& d) {
     return lanewise<float, uint16_t>(d, [=](uint16_t x) { return format.widen(x); });
   }
   if (to == "f32" && from == "f32") {
+    if (d.take("rni")) return lanewise<float, float>(d, [](float x) { return std::nearbyint(x); });
     d.require({"sat"});
     return lanewise<float, float>(d, [](float x) { return x > 0 ? std::min(x, 1.0f) : 0; });
   }

@@ -30,8 +30,15 @@ void fused_multiply_add(Decoder& d) {
 }
 
 void reciprocal(Decoder& d) {
-  d.require({"rn"});
+  d.take("approx") ? d.require({"ftz"}) : d.require({"rn"});
   with_float_type(d, [&]<typename T>(T) { lanewise<T, T>(d, [](T x) { return 1 / x; }); });
+}
+
+// The sign comes from the first operand.
+void copy_sign(Decoder& d) {
+  with_float_type(d, [&]<typename T>(T) {
+    lanewise<T, T, T>(d, [](T sign, T size) { return std::copysign(size, sign); });
+  });
 }
 
 void power_of_two(Decoder& d) {
@@ -40,7 +47,10 @@ void power_of_two(Decoder& d) {
       d, [flush = d.take("ftz")](float x) { return flush ? flushed(std::exp2(x)) : std::exp2(x); });
 }
 
-const Opcodes kOpcodes{{"fma", fused_multiply_add}, {"rcp", reciprocal}, {"ex2", power_of_two}};
+const Opcodes kOpcodes{{"fma", fused_multiply_add},
+                       {"rcp", reciprocal},
+                       {"ex2", power_of_two},
+                       {"copysign", copy_sign}};
 
 }  // namespace
 }  // namespace emulator

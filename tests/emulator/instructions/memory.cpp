@@ -85,19 +85,24 @@ void store(Decoder& d) {
   });
 }
 
-void atomic(Decoder& d) {
+// atom returns the old value, and red does not.
+template <bool Returns>
+void add_atomically(Decoder& d) {
   d.require({"global", "add", "f32"});
-  d.emit([old = d.slot(0), address = d.address(1), addend = d.slot(2)](Warp& warp, LaneMask lanes) {
+  d.emit([old = Returns ? d.slot(0) : Slot{}, address = d.address(Returns),
+          addend = d.slot(Returns + 1)](Warp& warp, LaneMask lanes) {
     const Register to = access(warp, lanes, Space::kGlobal, address, sizeof(float), true);
     for_each_lane(lanes, [&](int lane) {
       char* target = global_memory().locate(to[lane], sizeof(float));
       std::atomic_ref sum(*reinterpret_cast<float*>(target));
-      warp[old][lane] = to_bits(sum.fetch_add(from_bits<float>(warp[addend][lane])));
+      const float before = sum.fetch_add(from_bits<float>(warp[addend][lane]));
+      if (Returns) warp[old][lane] = to_bits(before);
     });
   });
 }
 
-const Opcodes kOpcodes{{"ld", load}, {"st", store}, {"atom", atomic}};
+const Opcodes kOpcodes{
+    {"ld", load}, {"st", store}, {"atom", add_atomically<true>}, {"red", add_atomically<false>}};
 
 }  // namespace
 }  // namespace emulator

@@ -42,7 +42,8 @@ void Tally::shared(const Register& addresses, LaneMask lanes, size_t size) {
 void Tally::global(const Register& addresses, LaneMask lanes, size_t size, bool writes) {
   if (!enabled_ || lanes == 0) return;
   counts_.global_bytes += kSectorBytes * units(addresses, lanes, kSectorBytes).size();
-  counts_.narrow_global_loads += !writes && size < 16;
+  // A load of one address by the whole warp fetches a flag or a length, and is no part of a tile.
+  counts_.narrow_global_loads += !writes && size < 16 && units(addresses, lanes, size).size() > 1;
   for_each_lane(lanes, [&](int lane) {
     touched_[writes][addresses[lane] / kSectorBytes] |= bytes_in_sector(addresses[lane], size);
   });

@@ -80,6 +80,7 @@ cudaError_t cudaSetDevice(int number) {
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int number) {
   return as_status([&] {
+    if (attribute == cudaDevAttrMultiProcessorCount) return void(*value = kMultiprocessors);
     if (attribute != cudaDevAttrMaxSharedMemoryPerBlockOptin) fail("unknown device attribute");
     *value = device_numbered(number).shared_bytes_per_block;
   });

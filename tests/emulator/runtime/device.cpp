@@ -47,7 +47,8 @@ void Runtime::launch(const Device& device, const Program& program, Index3 grid, 
     device.check_limits(kernel, launch);
     const Counts counts = run_grid(program, launch);
     const size_t shared_bytes = kernel.static_shared_bytes + dynamic_shared_bytes;
-    if (counting) launched.push_back({kernel.name, threads, shared_bytes, counts});
+    if (counting)
+      launched.push_back({kernel.name, grid[0] * grid[1] * grid[2], threads, shared_bytes, counts});
   } catch (const Fault& fault) {
     fail(fault.what(), "\n  of kernel ", kernel.name);
   }

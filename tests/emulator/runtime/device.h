@@ -6,6 +6,7 @@
 namespace emulator {
 
 constexpr size_t kSharedBytesWithoutOptIn = 48 * 1024;
+constexpr int kMultiprocessors = 4;  // few, so that small inputs fill the device
 
 struct Device {
   int architecture;
@@ -33,7 +34,7 @@ struct Kernel {
 // A launch that ran while counting was on.
 struct Launched {
   std::string kernel;
-  unsigned threads;
+  unsigned blocks, threads;
   size_t shared_bytes;
   Counts counts;
 };

@@ -1,0 +1,69 @@
+"""A mask: checking it, making it readable for the kernels, and the room for its gradient."""
+
+import torch
+from torch import Tensor
+
+from attnhead_ext.ops import _arguments
+from attnhead_ext.ops._backend import MASK_CELL, Backend, arithmetic_dtype
+
+
+def checked(
+    name: str,
+    mask: Tensor | None,
+    per_query: _arguments.Named,
+    keys: int,
+    follow_autocast: bool = False,
+) -> Tensor | None:
+    """The mask in its own shape, with at least 3 dimensions."""
+    if mask is None:
+        return None
+    _arguments.require_tensor(name, mask)
+    _arguments.require_same_device((name, mask), per_query)
+    if mask.dtype not in (torch.bool, *_arguments.FLOAT_DTYPES):
+        raise TypeError(f"{name} has dtype {mask.dtype}, and must be boolean or floating-point")
+    shape = (*per_query[1].shape[:-1], keys)
+    pairs = zip(reversed(mask.shape), reversed(shape), strict=False)
+    if mask.dim() > len(shape) or any(size != 1 and size != full for size, full in pairs):
+        raise ValueError(
+            f"{name} has shape {list(mask.shape)}, which does not broadcast to the scores' "
+            f"{list(shape)}"
+        )
+    if follow_autocast and mask.is_floating_point():
+        mask = _arguments.autocast(mask if mask.requires_grad else _without_expansion(mask))
+    return mask if mask.dim() >= 3 else mask[(None,) * (3 - mask.dim())]
+
+
+def readable(mask: Tensor, input_dtype: torch.dtype) -> Tensor:
+    """The mask in a dtype that the kernels read beside such inputs. Finite values stay finite."""
+    mask = _without_expansion(mask)
+    if mask.dtype in (torch.bool, torch.float32, input_dtype):
+        return mask
+    largest = torch.finfo(torch.float32).max
+    narrowed = mask.float()
+    return narrowed.where(mask.isinf(), narrowed.clamp(-largest, largest))
+
+
+def summary(backend: Backend, mask: Tensor) -> Tensor:
+    """See csrc/common/mask_summary.h."""
+    cells = [-(-size // cell) for size, cell in zip(mask.shape[-2:], MASK_CELL, strict=True)]
+    result = mask.new_empty((*mask.shape[:-2], *cells), dtype=torch.uint8)
+    backend.kernels.summarize_mask(backend.capsules(mask, result))
+    return result
+
+
+def zeroed_gradient(mask: Tensor, q: Tensor) -> Tensor:
+    """Where the kernels add up the gradient. The caller then sums it to the mask's shape.
+
+    Heads that add to one matrix must take turns. So each gets its own, where that is no larger
+    than a few times its queries.
+    """
+    is_small = mask.shape[-2] * mask.shape[-1] <= 4 * q.shape[-2] * q.shape[-1]
+    shape = (*q.shape[:-2], *mask.shape[-2:]) if is_small else mask.shape
+    return q.new_zeros(shape, dtype=arithmetic_dtype(q.dtype))
+
+
+def _without_expansion(tensor: Tensor) -> Tensor:
+    """Undoes `expand`, so that nothing reads or copies more than the tensor stores."""
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())]

@@ -1,0 +1,163 @@
+"""Checks on the options of attention, which turn them into a Problem."""
+
+import operator
+
+import torch
+from torch import Tensor
+
+from attnhead_ext import _dropout
+from attnhead_ext.ops import _arguments
+from attnhead_ext.ops._backend import MAX_LENGTH, arithmetic_dtype
+from attnhead_ext.ops._problem import Problem
+
+Window = tuple[int, int] | Tensor
+
+_SOFTCAP_LIMITS = (1e-30, 1e30)  # its inverse must be a normal float32
+_INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def problem(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    dropout_p: float,
+    window: Window | None = None,
+    keep_first: int = 0,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    *,
+    kv_lengths: Tensor | None = None,
+    spans: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
+    from_start: bool = False,
+) -> Problem:
+    """q, k, v, the mask and the spans have been checked. This draws dropout's seeds."""
+    _arguments.require_flag("causal", causal)
+    scale = _arguments.resolve_scale(scale, q.shape[-1])
+    windows, left, right = (None, -1, -1) if window is None else _window(window, q)
+    if type(keep_first) is not int or keep_first != 0:
+        keep_first = _count("keep_first", keep_first, least=0)
+    softcap = 0.0 if softcap is None else _softcap(softcap)
+    if alibi_slopes is not None:
+        alibi_slopes = _slopes(alibi_slopes, q)
+    if sinks is not None:
+        sinks = _per_head("sinks", sinks, q)
+    if kv_lengths is not None:
+        kv_lengths = _kv_lengths(kv_lengths, q)
+    seeds = None
+    if type(dropout_p) is not float or dropout_p != 0:
+        dropout_p = _rate(dropout_p)
+    if dropout_p:
+        batch = q.shape[:-3] if spans[0] is None else spans[0].shape[:1]
+        seeds = _dropout.draw_seeds((*batch, q.shape[-3]), q.device)
+    tensors = (q, k, v, mask, sinks, alibi_slopes, windows, kv_lengths, spans[0], spans[1], seeds)
+    return Problem(*tensors, scale, softcap, dropout_p, causal, from_start, left, right, keep_first)
+
+
+def integers(name: str, tensor: Tensor, q: Tensor) -> Tensor:
+    """The tensor as int32 or int64."""
+    _arguments.require_tensor(name, tensor)
+    _arguments.require_same_device((name, tensor), ("q", q))
+    if tensor.dtype not in _INTEGER_DTYPES:
+        raise TypeError(f"{name} has dtype {tensor.dtype}, and must hold integers")
+    return tensor if tensor.element_size() >= 4 else tensor.int()
+
+
+def require_valid_values(problem: Problem) -> None:
+    """Reads the integer tensors, so this is for the CPU. On a GPU the kernels clamp them."""
+    queries, keys = problem.q.shape[-2], problem.k.shape[-2]
+    if problem.kv_lengths is not None:
+        for length in problem.kv_lengths.reshape(-1).tolist():
+            if not 0 <= length <= keys:
+                raise ValueError(f"kv_lengths holds {length}, and must be from 0 to k's {keys}")
+    if problem.windows is not None and problem.windows.numel():
+        _count("a side of window", int(problem.windows.min()), least=-1)
+    if problem.query_spans is not None and problem.key_spans is not None:
+        read_spans("q_offsets", problem.query_spans, queries)
+        read_spans("kv_offsets", problem.key_spans, keys)
+
+
+def read_spans(name: str, spans: Tensor, tokens: int) -> list[slice]:
+    slices = [slice(*span) for span in spans.tolist()]
+    for span in slices:
+        if not 0 <= span.start <= span.stop <= tokens:
+            raise ValueError(
+                f"{name} goes from {span.start} to {span.stop}, and must never fall, "
+                f"nor leave 0 to {tokens}"
+            )
+    return slices
+
+
+def _count(name: str, value: int, least: int) -> int:
+    """Larger counts than any distance between tokens all mean the same."""
+    if isinstance(value, bool | Tensor) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} is a {type(value).__name__}, and must be an integer")
+    if value < least:
+        raise ValueError(f"{name} is {value}, and must be at least {least}")
+    return min(operator.index(value), 2 * MAX_LENGTH)
+
+
+def _window(window: Window, q: Tensor) -> tuple[Tensor | None, int, int]:
+    if isinstance(window, Tensor):
+        windows = integers("window", window, q)
+        _require_shape("window", window, "[heads, 2]", (q.shape[-3], 2))
+        return windows, -1, -1
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise TypeError(f"window is {window!r:.40}, and must be (left, right) or a tensor")
+    left, right = (_count("a side of window", side, least=-1) for side in window)
+    return None, left, right
+
+
+def _softcap(softcap: float) -> float:
+    _arguments.require_number("softcap", softcap)
+    least, most = _SOFTCAP_LIMITS
+    if not least <= softcap <= most:
+        raise ValueError(f"softcap is {softcap}, and must be None, or from {least} to {most}")
+    return float(softcap)
+
+
+def _rate(dropout_p: float) -> float:
+    _arguments.require_number("dropout_p", dropout_p)
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p is {dropout_p}, and must be between 0 and 1")
+    return float(dropout_p)
+
+
+def _slopes(slopes: Tensor, q: Tensor) -> Tensor:
+    slopes = _per_head("alibi_slopes", slopes, q)
+    if slopes.requires_grad and torch.is_grad_enabled():
+        raise NotImplementedError(
+            "alibi_slopes requires a gradient, which it does not get. "
+            "Detach it, or pass the learned bias as the mask"
+        )
+    return slopes
+
+
+def _per_head(name: str, tensor: Tensor, q: Tensor) -> Tensor:
+    _arguments.require_tensor(name, tensor)
+    _arguments.require_same_device((name, tensor), ("q", q))
+    _arguments.require_float(name, tensor)
+    _require_shape(name, tensor, "[heads]", (q.shape[-3],))
+    return tensor.to(arithmetic_dtype(q.dtype))
+
+
+def _kv_lengths(lengths: Tensor, q: Tensor) -> Tensor:
+    lengths, batch = integers("kv_lengths", lengths, q), q.shape[:-3]
+    if lengths.shape == batch:
+        return lengths
+    if lengths.numel() == 1:
+        return lengths.reshape(())
+    sizes = zip(lengths.shape, batch, strict=False)
+    if lengths.dim() != len(batch) or any(size not in (1, full) for size, full in sizes):
+        _require_shape("kv_lengths", lengths, "the batch shape", batch)
+    return lengths
+
+
+def _require_shape(name: str, tensor: Tensor, meaning: str, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)}, and must have {meaning}, {list(shape)}"
+        )

@@ -1,0 +1,90 @@
+"""The forward and the backward pass of attention: which kernels run, and what follows from them."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from attnhead_ext.ops import _blockwise, _decode, _fused, _masks, _options
+from attnhead_ext.ops._backend import Backend
+from attnhead_ext.ops._problem import Backward, Gradients, Problem, Results
+
+
+def forward(backend: Backend, problem: Problem, needs_lse: bool, trains: bool) -> Results:
+    lse = problem.new_lse() if needs_lse else None
+    results = Results(problem.new_out(), lse, problem.new_row_state() if trains else None)
+    if backend.cuda is None:
+        _options.require_valid_values(problem)
+    if problem.has_no_queries():
+        return results
+    # Backward needs the scores bit for bit, and decoding sums them in another order.
+    decodes = not trains and _decode.fits(problem)
+    run = _decode.fused if decodes else _fused.forward
+    if backend.cuda is None:
+        run(backend, problem, results)
+        return results
+    is_cache = not trains and (decodes or problem.kv_lengths is not None)
+    if _fused.fits_tensor_cores(backend, problem, may_copy_keys=not is_cache):
+        _fused.on_tensor_cores(run, backend, problem, results)
+    else:
+        (_decode.on_stages if decodes else _blockwise.forward)(backend, problem, results)
+    return results
+
+
+def backward(
+    backend: Backend,
+    problem: Problem,
+    results: Results,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    mask_needs_grad: bool,
+) -> tuple[Tensor | None, ...]:
+    """The gradients of q, k, v, the mask and the sinks."""
+    mask, sinks = problem.mask if mask_needs_grad else None, problem.sinks
+    # A bias that is the same for all of a row's keys has a gradient in closed form.
+    shifts_rows = mask is not None and mask.shape[-1] == 1
+    grad_mask = None if mask is None or shifts_rows else _masks.zeroed_gradient(mask, problem.q)
+    delta = None if sinks is None else problem.new_delta()
+    given = Backward(results, grad_out, grad_lse, grad_mask, delta)
+    grads = _gradients(backend, problem, given)
+
+    grad_sinks = None
+    if sinks is not None:
+        per_row = _sink_gradients(sinks, given)
+        grad_sinks = per_row.sum_to_size(sinks.shape[0], 1).squeeze(-1)
+    if shifts_rows:
+        grad_mask = _lse_gradients(given) if sinks is None else _lse_gradients(given) - per_row
+        grad_mask = grad_mask.unsqueeze(-1)
+    if mask is not None and grad_mask is not None:
+        grad_mask = grad_mask.sum_to_size(mask.shape).to(mask.dtype).contiguous()
+    return *grads, grad_mask, grad_sinks
+
+
+def _gradients(backend: Backend, problem: Problem, given: Backward) -> Gradients:
+    if problem.has_no_queries():
+        return problem.rounded(problem.zeroed_sums())
+    if backend.cuda is None:
+        return _fused.backward_on_cpu(backend, problem, given)
+    # The tensor-core kernel adds to dQ in whatever order its blocks run.
+    ordered = torch.are_deterministic_algorithms_enabled()
+    if _fused.fits_tensor_cores(backend, problem) and not ordered:
+        return _fused.backward_on_tensor_cores(backend, problem, given)
+    return _blockwise.backward(backend, problem, given)
+
+
+def _sink_gradients(sinks: Tensor, given: Backward) -> Tensor:
+    """Each row's part. A sink is a key whose dP is zero."""
+    lse = given.results.lse
+    assert lse is not None
+    assert given.delta is not None
+    weights = (sinks[:, None] - lse).exp().masked_fill(lse == -math.inf, 0)
+    return -weights * given.delta
+
+
+def _lse_gradients(given: Backward) -> Tensor:
+    """What the gradients of all of a row's logits add up to."""
+    lse = given.results.lse
+    assert lse is not None
+    if given.grad_lse is None:
+        return torch.zeros_like(lse)
+    return given.grad_lse.masked_fill(lse == -math.inf, 0)

@@ -1,0 +1,50 @@
+"""What the timing scripts share: their options, their first line and their progress bar."""
+
+import argparse
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from rich.console import Console
+from rich.progress import track
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Run:
+    device: torch.device
+    dtype: torch.dtype
+    seconds: float
+    console: Console
+
+    def randn(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, device=self.device, dtype=self.dtype)
+
+    def progress(self, items: Sequence[Item], title: str = "") -> Iterable[Item]:
+        """Refreshed only between items, so that no thread competes with the timings."""
+        return track(items, title, auto_refresh=False, transient=True, console=self.console)
+
+
+def start(parser: argparse.ArgumentParser) -> tuple[Run, argparse.Namespace]:
+    """Adds the shared options to the parser's own, parses them, and prints what is measured."""
+    default_device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=("cpu", "cuda"), default=default_device)
+    parser.add_argument(
+        "--dtype",
+        choices=("float16", "bfloat16", "float32", "float64"),
+        help="default: float32 on the CPU, bfloat16 on a GPU",
+    )
+    parser.add_argument("--seconds", type=float, default=2.0, help="for each timing; default: 2")
+    options = parser.parse_args()
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device is cuda, but torch sees no GPU")
+
+    device, on_cpu = torch.device(options.device), options.device == "cpu"
+    dtype = getattr(torch, options.dtype or ("float32" if on_cpu else "bfloat16"))
+    console = Console(highlight=False, markup=False, width=140)
+    hardware = f"{torch.get_num_threads()} CPU threads" if on_cpu else torch.cuda.get_device_name()
+    console.print(f"torch {torch.__version__}, {hardware}, {dtype}")
+    torch.manual_seed(0)
+    return Run(device, dtype, options.seconds, console), options

@@ -1,0 +1,77 @@
+// What every binding does: collect and check its tensors, and then run a back end on them.
+// Python allocates every output and workspace.
+#pragma once
+
+#include "bindings/batches.h"
+#include "common/params.h"
+
+namespace attnhead::bindings {
+
+using Capsule = pybind11::handle;
+
+// Whether `device` is where the back end's kernels run. Defined beside each back end's binding.
+template <typename Backend>
+bool runs_on(const Backend& backend, DLDevice device);
+
+class Call {
+ public:
+  Call() { arguments_.reserve(24); }
+
+  Argument optional(const char* name, Capsule capsule, Tensor& tensor,
+                    Dims dims = Dims::kMatrices) {
+    const Argument argument(name, capsule, tensor, dims);
+    if (tensor.present()) arguments_.push_back(argument);
+    return argument;
+  }
+
+  Argument required(const char* name, Capsule capsule, Tensor& tensor,
+                    Dims dims = Dims::kMatrices) {
+    const Argument argument = optional(name, capsule, tensor, dims);
+    argument.require(tensor.present(), "be a tensor");
+    return argument;
+  }
+
+  // A required tensor of one of the four float dtypes.
+  Argument input(const char* name, Capsule capsule, Tensor& tensor) {
+    return required(name, capsule, tensor)
+        .require_dtype({DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64});
+  }
+
+  // A required tensor of a known shape and dtype.
+  void like(const char* name, Capsule capsule, Tensor& tensor, const Tensor& shape, DType dtype) {
+    required(name, capsule, tensor)
+        .require_shape(shape.heads, shape.rows, shape.columns)
+        .require_dtype({dtype});
+  }
+
+  // An optional number for each of the rows of `per_query`.
+  void per_row(const char* name, Capsule capsule, Tensor& tensor, const Tensor& per_query) {
+    optional(name, capsule, tensor, Dims::kHeadsAndRows)
+        .require_shape(per_query.heads, per_query.rows)
+        .require_dtype({arithmetic_dtype(per_query.dtype)});
+  }
+
+  void mask(Capsule capsule, Tensor& tensor, const Tensor& per_query, int keys) {
+    optional("mask", capsule, tensor)
+        .broadcast_to(per_query.heads, per_query.rows, keys)
+        .require_dtype({DType::kBool, per_query.dtype, DType::kFloat32});
+  }
+
+  template <typename Backend, typename Params>
+  void launch(const Backend& backend, const Params& params) const {
+    for (const Argument& argument : arguments_) {
+      argument.require(runs_on(backend, argument.device()), "be on the back end's device");
+    }
+    const pybind11::gil_scoped_release unlocked;
+    for_each_batch_slice(arguments_, [&] { backend.run(params); });
+  }
+
+ private:
+  std::vector<Argument> arguments_;
+};
+
+inline bool is_empty(const Tensor& tensor) {
+  return tensor.heads == 0 || tensor.rows == 0 || tensor.columns == 0;
+}
+
+}  // namespace attnhead::bindings

@@ -1,0 +1,129 @@
+// One head of one sequence, with every option resolved for it.
+#pragma once
+
+#include "common/mask_summary.h"
+#include "common/sequence.h"
+
+namespace attnhead {
+
+ATTNHEAD_INLINE int group_size(const Problem& p) { return p.q.heads / p.k.heads; }
+
+ATTNHEAD_INLINE Visible visible_to(const Problem& p, const Sequence& sequence, int head) {
+  int64_t left = p.left, right = p.right;
+  if (p.windows.present()) {
+    const Matrix window = p.windows.matrix(sequence.batch, head);
+    left = window.integer(0), right = window.integer(1);
+  }
+  const int position = p.from_start ? 0 : sequence.keys() - sequence.queries();
+  return Visible::of(sequence.queries(), sequence.keys(), position, p.causal, left, right,
+                     p.keep_first);
+}
+
+// The tiles of scores that have a visible pair. Kernels visit no others.
+struct LiveTiles {
+  static constexpr int kNone = -1;
+
+  Visible visible;
+  MaskSummary summary;
+
+  // What at least one of these heads sees.
+  ATTNHEAD_INLINE LiveTiles(const Problem& p, const Sequence& sequence, Range heads)
+      : visible(visible_to(p, sequence, heads.begin)),
+        summary{p.mask_summary.matrix(sequence.batch, heads.begin), p.mask_summary.head_stride,
+                p.mask_summary.head_stride == 0 ? 1 : heads.size()} {
+    ATTNHEAD_ROLLED
+    for (int head = heads.begin + 1; head < heads.end && p.windows.present(); ++head) {
+      const Visible other = visible_to(p, sequence, head);
+      visible.lowest = smaller(visible.lowest, other.lowest);
+      visible.highest = larger(visible.highest, other.highest);
+    }
+  }
+
+  // The first live tile of `size` keys among those that start at key, key + step, and so on.
+  template <bool MayHaveMask = true>
+  ATTNHEAD_INLINE int next_keys(Range queries, int key, int size, int step) const {
+    const SeenKeys seen = visible.keys_seen_by(queries);
+    for (;; key += step) {
+      if (key >= seen.gap.begin && key + size <= seen.gap.end) {
+        key += round_up(seen.gap.end - (key + size) + 1, step);
+      }
+      if (key >= seen.end) return kNone;
+      if (!MayHaveMask || summary.shows(queries, {key, key + size})) return key;
+    }
+  }
+
+  // The first live tile of `size` queries from `query` on. Tiles start at multiples of `size`.
+  template <bool MayHaveMask = true>
+  ATTNHEAD_INLINE int next_queries(Range keys, int query, int size) const {
+    const Range seeing = visible.queries_seeing(keys);
+    if (seeing.empty()) return kNone;
+    for (query = larger(query, seeing.begin / size * size); query < seeing.end; query += size) {
+      if (!MayHaveMask || summary.shows({query, query + size}, keys)) return query;
+    }
+    return kNone;
+  }
+};
+
+// See dropout.h.
+struct Dropout {
+  uint64_t seed = 0;
+  uint32_t threshold = 0;
+
+  // The seed decides which way the threshold rounds, so any rate is exact on average.
+  ATTNHEAD_INLINE Dropout(const Problem& p, int64_t batch, int head) {
+    if (!p.seeds.present()) return;
+    seed = p.seeds.matrix(batch, head).at<int64_t>(0, 0);
+    threshold = (p.dropout_rate + (seed & 0xffff)) >> 16;
+  }
+};
+
+template <typename A>
+ATTNHEAD_INLINE A value_or(const Tensor& per_head, int64_t batch, int head, A otherwise) {
+  return per_head.present() ? per_head.matrix(batch, head).at<A>(0, 0) : otherwise;
+}
+
+template <typename A>
+ATTNHEAD_INLINE A sink_of(const Problem& p, int64_t batch, int head) {
+  return value_or<A>(p.sinks, batch, head, -INFINITY);
+}
+
+template <typename A>
+struct Head : LiveTiles {
+  Matrix q, k, v;  // only the sequence's own rows
+  Matrix mask;
+  Dropout dropout;
+  A slope, sink;
+
+  ATTNHEAD_INLINE Head(const Problem& p, const Sequence& sequence, int head)
+      : LiveTiles(p, sequence, {head, head + 1}),
+        q(sequence.per_query(p.q, head)),
+        k(sequence.per_key(p.k, head / group_size(p))),
+        v(sequence.per_key(p.v, head / group_size(p))),
+        mask(p.mask.matrix(sequence.batch, head)),
+        dropout(p, sequence.batch, head),
+        slope(value_or<A>(p.slopes, sequence.batch, head, 0)),
+        sink(sink_of<A>(p, sequence.batch, head)) {}
+};
+
+// The same for one query, for kernels whose rows belong to several heads.
+template <typename A>
+struct Query {
+  SeenKeys seen;
+  int position;
+  A slope;
+  const char* mask_row;
+
+  ATTNHEAD_INLINE static Query of(const Problem& p, const Sequence& sequence, int head, int query) {
+    const Visible visible = visible_to(p, sequence, head);
+    return {visible.keys_seen_by(query), visible.position + query,
+            value_or<A>(p.slopes, sequence.batch, head, 0),
+            p.mask.matrix(sequence.batch, head).address(query, 0)};
+  }
+
+  // [1, keys]
+  ATTNHEAD_INLINE Matrix mask(const Problem& p) const {
+    return {const_cast<char*>(mask_row), 0, p.mask.column_stride, 1, p.mask.columns, p.mask.dtype};
+  }
+};
+
+}  // namespace attnhead

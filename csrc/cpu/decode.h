@@ -1,0 +1,154 @@
+// Attention for a few queries. They would not fill the lanes, so here the lanes hold dims in the
+// products and keys in softmax, and a tile of scores is [rows, keys].
+#pragma once
+
+#include "cpu/logits.h"
+#include "cpu/multiply.h"
+
+namespace attnhead::cpu {
+namespace {
+
+// scores = q @ k^T. `k` has rows up to a whole register's worth.
+template <typename A>
+__attribute__((flatten, noinline)) void dot_products(const Tile<A> q, const Tile<A> k,
+                                                     const Tile<A> scores) {
+  for (int key = 0; key < k.rows; key += kLanes<A>) {
+    for (int row = 0; row < q.rows; ++row) {
+      Vector<A> sums[kLanes<A>] = {};
+      for (int dim = 0; dim < q.columns; dim += kLanes<A>) {
+        unrolled<kLanes<A>>([&](int i) {
+          sums[i] = multiply_add(q.vector(row, dim), k.vector(key + i, dim), sums[i]);
+        });
+      }
+      scores.vector(row, key) = sum_each<A>(sums);
+    }
+  }
+}
+
+// See DecodeTask.
+template <typename A>
+class DecodeWorker {
+ public:
+  static int64_t tasks(const DecodeParams& p) { return DecodeTask::count(p); }
+
+  explicit DecodeWorker(const DecodeParams& params) : p_(params) {
+    k_.tile(kDecodeKeys, p_.k.columns).fill(0);
+  }
+
+  void run(int64_t index) {
+    const DecodeTask task(p_, index);
+    const Sequence sequence(p_, task.batch);
+    const LiveTiles live(p_, sequence, task.heads(p_));
+    const Matrix k = sequence.per_key(p_.k, task.kv_head), v = sequence.per_key(p_.v, task.kv_head);
+    const int rows = task.rows.size();
+    const Tile<A> q = q_.tile(rows, k.columns), out = out_.tile(rows, v.columns);
+    out.fill(0);
+    for (int row = 0; row < rows; ++row) {
+      const int head = task.head(p_, row), query = task.query(p_, row);
+      pack<A>(p_.q.matrix(task.batch, head).slice_rows({query, query + 1}), q.single_row(row),
+              p_.scale);
+      rows_[row] = {Vector<A>{}, -INFINITY, Query<A>::of(p_, sequence, head, query)};
+    }
+
+    for (int key = task.first_keys(p_, live), next; key != LiveTiles::kNone; key = next) {
+      next = task.next_keys(p_, live, key);
+      const Range keys = Range{key, key + kDecodeKeys}.clipped({0, k.rows});
+      const Tile<A> scores = scores_.tile(rows, keys.size());
+      dot_products(q, as_registers(k.slice_rows(keys), k_), scores);
+      if (p_.softcap != 0) cap_scores<A>(scores, p_.softcap);
+      const bool masked = live.summary.changes({0, p_.q.rows}, keys);
+      for (int row = 0; row < rows; ++row) {
+        to_logits(scores.single_row(row), rows_[row].query, keys, masked);
+        update_softmax(scores.single_row(row), rows_[row], out.single_row(row));
+      }
+      multiply_onto(as_is(scores), as_registers(v.slice_rows(keys), v_), out, ahead_);
+    }
+
+    for (int row = 0; row < rows; ++row) {
+      const Matrix partial = task.partial(p_, row);
+      unpack(out.single_row(row), partial);
+      partial.at<A>(0, v.columns) = rows_[row].shift;
+      partial.at<A>(0, v.columns + 1) = sum_of_lanes<A>(rows_[row].sums);
+    }
+  }
+
+ private:
+  struct Row {
+    Vector<A> sums;
+    A shift;
+    Query<A> query;
+  };
+
+  static Tile<A> as_registers(const Matrix& source, const Scratch<A>& scratch) {
+    const auto tile = in_place<A, Vector<A>>(source);
+    return tile && source.rows == kDecodeKeys ? *tile : pack(source, scratch);
+  }
+
+  void to_logits(Tile<A> scores, const Query<A>& query, Range keys, bool masked) const {
+    if (query.slope != 0) add_alibi(scores, query.slope, keys.begin - query.position);
+    if (masked) mask_scores(scores, query.mask(p_).block({0, 1}, keys));
+    hide_outside(Range{0, query.seen.end}.within(keys), scores);
+    const Range gap = query.seen.gap.clipped(keys).within(keys);
+    std::fill(scores.data + gap.begin, scores.data + gap.end, -INFINITY);
+  }
+
+  __attribute__((flatten)) static void update_softmax(const Tile<A> scores, Row& row,
+                                                      const Tile<A> out) {
+    Vector<A> largest = broadcast(row.shift);
+    scores.for_each([&](Vector<A>& x, int, int) { largest = maximum(x, largest); });
+    if (any_lane<A>(largest > row.shift + kShiftMargin)) {
+      const A shift = max_of_lanes<A>(largest);
+      const Vector<A> shrink = exp_of<A>(broadcast(row.shift - shift));
+      out.for_each([=](Vector<A>& x, int, int) { x *= shrink; });
+      row.sums *= shrink, row.shift = shift;
+    }
+    row.sums += exponentiate_row(scores, softmax_shift(row.shift));
+  }
+
+  const DecodeParams& p_;
+  const FlushToZero flush_{};
+  const int most_rows_ = std::min(kDecodeRows, DecodeTask::group_rows(p_));
+  const Scratch<A> q_{most_rows_, p_.q.columns}, out_{most_rows_, p_.v.columns};
+  const Scratch<A> k_{kDecodeKeys, p_.k.columns}, v_{kDecodeKeys, p_.v.columns};
+  const Scratch<A> scores_{most_rows_, kDecodeKeys};
+  Row rows_[kDecodeRows];
+  Prefetcher ahead_;
+};
+
+// Joins the splits. A task is one head.
+template <typename A>
+class MergeWorker {
+ public:
+  static int64_t tasks(const DecodeParams& p) { return p.q.batches * p.q.heads; }
+
+  explicit MergeWorker(const DecodeParams& params) : p_(params) {}
+
+  void run(int64_t task) {
+    const int head = take_digit(task, p_.q.heads), dim = p_.v.columns;
+    const auto exp = [](A x) { return exp_of<A>(broadcast(x))[0]; };
+    for (int query = 0; query < p_.q.rows; ++query) {
+      const Matrix partials =
+          p_.partials.matrix(task, head).slice_rows({query * p_.splits, (query + 1) * p_.splits});
+      const Tile<A> weights = weights_.tile(1, p_.splits), out = out_.tile(1, dim);
+      A max = -INFINITY, sum = 0;
+      for (int i = 0; i < p_.splits; ++i) max = std::max(max, partials.at<A>(i, dim));
+      for (int i = 0; i < p_.splits; ++i) {
+        weights.data[i] = exp(partials.at<A>(i, dim) - softmax_shift(max));
+        sum += weights.data[i] * partials.at<A>(i, dim + 1);
+      }
+      const auto row = finish_row(max, sum, sink_of<A>(p_, task, head), exp);
+      multiply(as_is(weights), pack(partials.block({0, p_.splits}, {0, dim}), parts_), out, ahead_);
+      unpack(out, p_.out.matrix(task, head).slice_rows({query, query + 1}), row.normalizer);
+      if (!p_.lse.present()) continue;
+      p_.lse.matrix(task, head).template at<A>(query, 0) = row.shift + std::log(row.sum);
+    }
+  }
+
+ private:
+  const DecodeParams& p_;
+  const Scratch<A> weights_{1, p_.splits}, parts_{p_.splits, p_.v.columns}, out_{1, p_.v.columns};
+  Prefetcher ahead_;
+};
+
+}  // namespace
+}  // namespace attnhead::cpu

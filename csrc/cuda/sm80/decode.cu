@@ -1,0 +1,153 @@
+// Attention for a few queries over a long cache. A block is one DecodeTask, and a second kernel
+// joins the splits.
+#include "common/decode_task.h"
+#include "cuda/logit.cuh"
+#include "cuda/sm80/dispatch.cuh"
+#include "cuda/tile/multiply.cuh"
+#include "cuda/tile/online_softmax.cuh"
+
+namespace attnhead::cuda::sm80 {
+namespace {
+
+constexpr int kWarps = kDecodeRows / 16, kThreads = kWarps * kWarpSize;
+using Scores = RegisterTile<kDecodeRows, kDecodeKeys, kWarps, 1>;
+
+struct Plan {
+  DecodeTask task;
+  Sequence sequence;
+  LiveTiles live;
+  Matrix k, v;
+
+  __device__ explicit Plan(const DecodeParams& p)
+      : task(p, blockIdx.x),
+        sequence(p, task.batch),
+        live(p, sequence, task.heads(p)),
+        k(sequence.per_key(p.k, task.kv_head)),
+        v(sequence.per_key(p.v, task.kv_head)) {}
+};
+
+template <typename T, int Dim>
+struct DecodeShared {
+  SharedTile<T, kDecodeRows, Dim> q;
+  SharedTile<T, kDecodeKeys, Dim> k, v;
+  Plan plan;
+};
+
+// Each row comes from its own head.
+template <typename Tile>
+__device__ __forceinline__ void start_query_load(Tile& tile, const Problem& p,
+                                                 const DecodeTask& task) {
+  constexpr int kChunksPerRow = Tile::kColumns / kChunk;
+  ATTNHEAD_ROLLED
+  for (int chunk = threadIdx.x; chunk < kDecodeRows * kChunksPerRow; chunk += kThreads) {
+    const int row = chunk / kChunksPerRow, column = chunk % kChunksPerRow * kChunk;
+    ptx::copy_async(ptx::shared_address(&tile) + Tile::offset(row, column),
+                    p.q.matrix(task.batch, task.head(p, row)).address(task.query(p, row), column),
+                    row < task.rows.size() && column < p.q.columns);
+  }
+}
+
+template <typename T>
+__device__ __forceinline__ void to_logits(Scores& scores, const Problem& p, const LiveTiles& live,
+                                          const Query<float> (&queries)[Scores::kThreadRows],
+                                          int key) {
+  const Range all{0, p.q.rows}, keys{key, key + kDecodeKeys};
+  scores.scale(p.scale);
+  const bool plain = p.softcap == 0 && !p.slopes.present() && !p.windows.present();
+  if (plain && !live.visible.on_edge(all, keys) && !live.summary.changes(all, keys)) return;
+  scores.for_each([&](float& score, int i, int j) {
+    score = logit<T>(p, queries[i], key + Scores::column(j), score);
+  });
+}
+
+template <typename T, int Dim>
+__global__ __launch_bounds__(kThreads) void decode(const DecodeParams p) {
+  if constexpr (ptx::kHasTensorCores) {
+    auto& shared = dynamic_shared<DecodeShared<T, Dim>>();
+    const Plan& plan = broadcast(shared.plan, [&] { return Plan(p); });
+    const DecodeTask& task = plan.task;
+    // Warps with no row only help to load.
+    const bool has_rows = Scores::warp_row() < task.rows.size();
+    Query<float> queries[Scores::kThreadRows];
+#pragma unroll
+    for (int i = 0; i < Scores::kThreadRows; ++i) {
+      const int row = smaller(Scores::row(i), task.rows.size() - 1);
+      queries[i] = Query<float>::of(p, plan.sequence, task.head(p, row), task.query(p, row));
+    }
+
+    RegisterTile<kDecodeRows, Dim, kWarps, 1> out;
+    OnlineSoftmax<Scores, Scorer<T, true>> softmax;
+    int key = task.first_keys(p, plan.live);
+    if (key != LiveTiles::kNone) {
+      start_query_load(shared.q, p, task);
+      start_load<kThreads>(shared.k, plan.k, key);
+    }
+    for (int next; key != LiveTiles::kNone; key = next) {
+      finish_loads();
+      start_load<kThreads>(shared.v, plan.v, key);
+      next = task.next_keys(p, plan.live, key);
+      Scores scores;
+      if (has_rows) multiply_onto(scores, operand(shared.q), transposed(shared.k));
+
+      finish_loads();
+      if (next != LiveTiles::kNone) start_load<kThreads>(shared.k, plan.k, next);
+      if (!has_rows) continue;
+      to_logits<T>(scores, p, plan.live, queries, key);
+      softmax.update(scores, out);
+      multiply_onto(out, rounded<T>(scores), operand(shared.v));
+    }
+
+    softmax.for_each_row([&](int i, float max, float sum) {
+      if (Scores::row(i) >= task.rows.size()) return;
+      const Matrix partial = task.partial(p, Scores::row(i));
+#pragma unroll
+      for (int j = 0; j < out.kThreadColumns; ++j) {
+        if (out.column(j) < p.v.columns) partial.at<float>(0, out.column(j)) = out.values[i][j];
+      }
+      if (out.column(0) != 0) return;
+      partial.at<float>(0, p.v.columns) = max, partial.at<float>(0, p.v.columns + 1) = sum;
+    });
+  }
+}
+
+// A block owns one query of one head.
+template <typename T>
+__global__ __launch_bounds__(kThreads) void merge_splits(const DecodeParams p) {
+  const RowTile block(p.q, 1);
+  const int query = block.first_row, dim = p.v.columns, lane = threadIdx.x % kWarpSize;
+  const Matrix partials =
+      block.of(p.partials).slice_rows({query * p.splits, (query + 1) * p.splits});
+  const auto exp = Scorer<T, true>::exp;
+
+  float max = -INFINITY, sum = 0;
+  for (int i = lane; i < p.splits; i += kWarpSize) max = fmaxf(max, partials.at<float>(i, dim));
+  max = max_over_lanes<kWarpSize>(max);
+  const auto weight = [&](int i) { return exp(partials.at<float>(i, dim) - softmax_shift(max)); };
+  for (int i = lane; i < p.splits; i += kWarpSize)
+    sum += weight(i) * partials.at<float>(i, dim + 1);
+  const auto row = finish_row(max, sum_over_lanes<kWarpSize>(sum),
+                              sink_of<float>(p, block.batch, block.head), exp);
+
+  for (int column = threadIdx.x; column < dim; column += kThreads) {
+    float out = 0;
+#pragma unroll 8
+    for (int i = 0; i < p.splits; ++i) out += weight(i) * partials.at<float>(i, column);
+    block.of(p.out).at<T>(query, column) = narrow<T>(out * row.normalizer);
+  }
+  if (p.lse.present() && threadIdx.x == 0) {
+    block.of(p.lse).at<float>(query, 0) = row.shift + logf(row.sum);
+  }
+}
+
+}  // namespace
+}  // namespace attnhead::cuda::sm80
+
+void attnhead::cuda::Backend::run(const DecodeParams& p) const {
+  sm80::with_variant(*this, p, [&](auto variant) {
+    using T = typename decltype(variant)::Element;
+    constexpr int kDim = decltype(variant)::kDim;
+    launch(*this, sm80::decode<T, kDim>, DecodeTask::count(p), sm80::kThreads,
+           sizeof(sm80::DecodeShared<T, kDim>), p);
+    launch(*this, sm80::merge_splits<T>, row_tile_count(p.q, 1), sm80::kThreads, 0, p);
+  });
+}
