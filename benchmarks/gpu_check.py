@@ -79,6 +79,8 @@ def stages(rehearsal: bool) -> Iterator[Stage]:
         for name in SDPA_BACKENDS
     }
     yield Stage("benchmark", 37, {**timings, "attnhead check": f"{PYTHON} -m attnhead_ext check"})
+    options = f"{PYTHON} benchmarks/options.py --seconds 0 --device {device}"
+    yield Stage("options", 20, {"options": options})
 
 
 def run_row(row: str, command: str, seconds: int, out_dir: Path) -> Outcome:

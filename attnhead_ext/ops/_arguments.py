@@ -52,9 +52,12 @@ def check_input(name: str, tensor: Tensor) -> None:
 
 def prepare_inputs(*inputs: Named) -> list[Tensor]:
     """Returns the tensors as [*batch, heads, rows, columns], with one batch shape and one dtype."""
+    tensors = [tensor for _, tensor in inputs]
+    if _are_prepared(tensors):
+        return tensors
     for name, tensor in inputs:
         check_input(name, tensor)
-    tensors = [with_heads(autocast(tensor)) for _, tensor in inputs]
+    tensors = [with_heads(autocast(tensor)) for tensor in tensors]
     first_name, first = inputs[0][0], tensors[0]
     batch = first.shape[:-3]
     for (name, _), tensor in zip(inputs[1:], tensors[1:], strict=True):
@@ -66,6 +69,20 @@ def prepare_inputs(*inputs: Named) -> list[Tensor]:
     return [x if x.shape[:-3] == batch else x.expand(*batch, -1, -1, -1) for x in tensors]
 
 
+def _are_prepared(tensors: list[Tensor]) -> bool:
+    """A quick test for the usual call, which `prepare_inputs` would neither refuse nor change."""
+    kinds = []
+    for x in tensors:
+        if type(x) is not Tensor or x.is_nested or x.layout is not torch.strided or x.ndim != 4:
+            return False
+        batch, heads, rows, columns = x.shape
+        if heads > MAX_LENGTH or rows > MAX_LENGTH or columns > MAX_LENGTH:
+            return False
+        kinds.append((batch, x.dtype, x.device))
+    usable = (x.is_cpu or x.is_cuda) and x.dtype in FLOAT_DTYPES
+    return usable and kinds[1:] == kinds[:-1] and not torch._C._is_any_autocast_enabled()
+
+
 def with_heads(tensor: Tensor) -> Tensor:
     """A 2-D tensor is one head."""
     return tensor.unsqueeze(0) if tensor.dim() == 2 else tensor
@@ -73,7 +90,10 @@ def with_heads(tensor: Tensor) -> Tensor:
 
 def shaped_like_inputs(out: Tensor, *inputs: Tensor) -> Tensor:
     """Undoes `with_heads` if no input had heads."""
-    return out.squeeze(0) if all(tensor.dim() == 2 for tensor in inputs) else out
+    for tensor in inputs:
+        if tensor.ndim != 2:
+            return out
+    return out.squeeze(0)
 
 
 def require_same_size(what: str, name: str, size: int, other_name: str, other_size: int) -> None:
@@ -95,6 +115,13 @@ def require_flag(name: str, value: object) -> None:
 
 
 def require_attention_shapes(names: tuple[str, str, str], q: Tensor, k: Tensor, v: Tensor) -> None:
+    q_shape, k_shape = q.shape, k.shape
+    if (
+        q_shape[-3] == k_shape[-3]
+        and q_shape[-1] == k_shape[-1] <= MAX_HEAD_DIM
+        and k_shape == v.shape
+    ):
+        return
     q_name, k_name, v_name = names
     require_grouped_heads((k_name, k), (q_name, q))
     require_same_size("dims", k_name, k.shape[-1], q_name, q.shape[-1])

@@ -22,13 +22,16 @@ _DIFFERENTIABLE_FIELDS: Final = 5  # q, k, v, mask and sinks
 def attend(problem: Problem, needs_lse: bool) -> tuple[Tensor, Tensor | None]:
     """Returns (out, lse or None)."""
     trains = torch.is_grad_enabled()
-    if is_ordinary(problem[:TENSOR_FIELDS]):
-        leaves = problem[:_DIFFERENTIABLE_FIELDS]
-        if not (trains and any([x is not None and x.requires_grad for x in leaves])):
-            results: Results = on_device(_passes.forward, problem.q, problem, needs_lse, False)
-            return results[:2]
-    out, lse, _ = _Attention.call(*problem, trains)
-    return out, lse if needs_lse else None
+    if not is_ordinary(problem[:TENSOR_FIELDS]):
+        out, lse, _ = _Attention.call(*problem, trains)
+        return out, lse if needs_lse else None
+    leaves = problem[:_DIFFERENTIABLE_FIELDS]
+    for leaf in leaves:
+        if trains and leaf is not None and leaf.requires_grad:
+            out, lse = _apply_ordinary(*leaves, problem, needs_lse)
+            return out, lse if needs_lse else None
+    out, lse, _ = on_device(_passes.forward, problem.q, problem, needs_lse, False)
+    return out, lse
 
 
 def _allocate(*arguments: Any) -> tuple[Tensor | None, ...]:
@@ -56,7 +59,7 @@ _attention = define_operator(
     f"_attention({SCHEMA}, bool trains) -> (Tensor, Tensor, Tensor?)", _run, _allocate
 )
 _attention_backward = define_operator(
-    "_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, "
+    "_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor? lse, "
     f"Tensor row_state, bool mask_needs_grad, {SCHEMA})"
     " -> (Tensor, Tensor, Tensor, Tensor?, Tensor?)",
     _run_backward,
@@ -73,20 +76,45 @@ class _Attention(Kernel):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.numbers = inputs[TENSOR_FIELDS:-1]
-        ctx.set_materialize_grads(False)
         if output[2] is not None:
             ctx.mark_non_differentiable(output[2])
-        ctx.save_for_backward(*output, *inputs[:TENSOR_FIELDS])
+        _save(ctx, inputs[:-1], output)
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: None) -> Any:
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: None) -> Any:
         out, lse, row_state, *tensors = ctx.saved_tensors
         if grad_out is None:
             grad_out = out.new_zeros(()).expand_as(out)
-        saved = (out, lse, row_state, ctx.needs_input_grad[3], *tensors, *ctx.numbers)
-        grads = _AttentionBackward.call(grad_out, grad_lse, *saved)
+        arguments = (grad_out, grad_lse, out, lse, row_state, ctx.needs_input_grad[3], *tensors)
+        if torch.is_grad_enabled() or not is_ordinary(arguments):
+            grads = _AttentionBackward.call(*arguments, *ctx.numbers)
+        else:
+            grads = on_device(_run_backward, out, *arguments, *ctx.numbers)
         return grads + (None,) * (len(ctx.needs_input_grad) - len(grads))
+
+
+class _OrdinaryAttention(torch.autograd.Function):
+    """The same for ordinary tensors, in the form that takes torch the least time."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        q, _, _, mask, sinks, problem, needs_lse = arguments
+        needs_lse = needs_lse or mask is not None or sinks is not None  # for their gradients
+        results = on_device(_passes.forward, q, problem, needs_lse, True)
+        _save(ctx, problem, results)
+        return results.out, results.lse
+
+    backward = staticmethod(_Attention.backward)
+
+
+# Function.apply only adds a search for transforms, which `is_ordinary` has done.
+_apply_ordinary = super(torch.autograd.Function, _OrdinaryAttention).apply  # type: ignore[misc]
+
+
+def _save(ctx: Any, problem: tuple[Any, ...], results: tuple[Tensor | None, ...]) -> None:
+    ctx.numbers = problem[TENSOR_FIELDS:]
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*results, *problem[:TENSOR_FIELDS])
 
 
 class _AttentionBackward(BackwardKernel):

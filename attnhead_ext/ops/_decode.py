@@ -18,9 +18,10 @@ _MOST_SPLITS = 256
 
 
 def fits(problem: Problem) -> bool:
-    heads, queries, _ = problem.q.shape[-3:]
-    plain = problem.seeds is None and problem.query_spans is None
-    return plain and queries <= _MOST_QUERIES and heads * queries <= MAX_LENGTH
+    shape = problem.q.shape
+    if shape[-2] > _MOST_QUERIES or shape[-3] * shape[-2] > MAX_LENGTH:
+        return False
+    return problem.seeds is None and problem.query_spans is None
 
 
 def fused(backend: Backend, problem: Problem, results: Results) -> None:

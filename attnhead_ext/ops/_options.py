@@ -68,16 +68,16 @@ def integers(name: str, tensor: Tensor, q: Tensor) -> Tensor:
 
 def require_valid_values(problem: Problem) -> None:
     """Reads the integer tensors, so this is for the CPU. On a GPU the kernels clamp them."""
-    queries, keys = problem.q.shape[-2], problem.k.shape[-2]
     if problem.kv_lengths is not None:
+        keys = problem.k.shape[-2]
         for length in problem.kv_lengths.reshape(-1).tolist():
             if not 0 <= length <= keys:
                 raise ValueError(f"kv_lengths holds {length}, and must be from 0 to k's {keys}")
     if problem.windows is not None and problem.windows.numel():
         _count("a side of window", int(problem.windows.min()), least=-1)
     if problem.query_spans is not None and problem.key_spans is not None:
-        read_spans("q_offsets", problem.query_spans, queries)
-        read_spans("kv_offsets", problem.key_spans, keys)
+        read_spans("q_offsets", problem.query_spans, problem.q.shape[-2])
+        read_spans("kv_offsets", problem.key_spans, problem.k.shape[-2])
 
 
 def read_spans(name: str, spans: Tensor, tokens: int) -> list[slice]:

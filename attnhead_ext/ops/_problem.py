@@ -1,6 +1,7 @@
 """One checked attention call, and the tensors that it produces."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
 import torch
@@ -51,29 +52,29 @@ class Problem(NamedTuple):
         return arithmetic_dtype(self.q.dtype)
 
     def has_no_queries(self) -> bool:
-        return 0 in self.q.shape[:-1]
+        return 0 in self._per_query()
 
     def exported(self, backend: Backend) -> tuple[Any, ...]:
         """What the kernels take. With a mask, this runs the kernel that summarizes it."""
-        mask = summary = None
-        if self.mask is not None:
-            mask = _masks.readable(self.mask, self.q.dtype)
+        mask, summary = self.mask, None
+        if mask is not None:
+            mask = _masks.readable(mask, self.q.dtype)
             summary = _masks.summary(backend, mask)
-        tensors = backend.capsules(*self[:3], mask, *self[4:TENSOR_FIELDS], summary)
+        tensors = backend.capsules(self.q, self.k, self.v, mask, *self[4:TENSOR_FIELDS], summary)
         return tensors + self[TENSOR_FIELDS:]
 
     def new_out(self) -> Tensor:
-        return self._new((*self.q.shape[:-1], self.v.shape[-1]))
+        return self._new([*self._per_query(), self.v.shape[-1]])
 
     def new_lse(self) -> Tensor:
-        return self._new(self.q.shape[:-1], self.arithmetic, unowned=-math.inf)
+        return self._new(self._per_query(), self.arithmetic, unowned=-math.inf)
 
     def new_delta(self) -> Tensor:
-        return self._new(self.q.shape[:-1], self.arithmetic)
+        return self._new(self._per_query(), self.arithmetic)
 
     def new_row_state(self) -> Tensor:
         """Each row's softmax shift and sum, which a fused forward leaves for its backward."""
-        return self._new((*self.q.shape[:-1], 2), self.arithmetic)
+        return self._new([*self._per_query(), 2], self.arithmetic)
 
     def new_gradients(self, dtype: torch.dtype | None = None) -> Gradients:
         grad_q, grad_k, grad_v = (self._new(x.shape, dtype) for x in self[:3])
@@ -92,8 +93,12 @@ class Problem(NamedTuple):
         grad_q, grad_k, grad_v = (x.to(self.q.dtype) for x in sums)
         return grad_q, grad_k, grad_v
 
+    def _per_query(self) -> list[int]:
+        *shape, _ = self.q.shape  # slicing a torch.Size takes longer
+        return shape
+
     def _new(
-        self, shape: tuple[int, ...], dtype: torch.dtype | None = None, unowned: float = 0.0
+        self, shape: Sequence[int], dtype: torch.dtype | None = None, unowned: float = 0.0
     ) -> Tensor:
         """Packed tensors have tokens before heads. Tokens in no sequence keep `unowned`."""
         if self.query_spans is None:

@@ -87,7 +87,7 @@ class DecodeWorker {
   void to_logits(Tile<A> scores, const Query<A>& query, Range keys, bool masked) const {
     if (query.slope != 0) add_alibi(scores, query.slope, keys.begin - query.position);
     if (masked) mask_scores(scores, query.mask(p_).block({0, 1}, keys));
-    hide_outside(Range{0, query.seen.end}.within(keys), scores);
+    hide_from(query.seen.end - keys.begin, scores);
     const Range gap = query.seen.gap.clipped(keys).within(keys);
     std::fill(scores.data + gap.begin, scores.data + gap.end, -INFINITY);
   }

@@ -22,6 +22,12 @@ struct ExpSeries<double> {
       1. / 120,       1. / 24,       1. / 6,       1. / 2,      1.,         1.};
 };
 
+// A minimax fit of 2^r for 0 <= r <= 1, with a relative error of 9.4e-8.
+struct PowerOfTwoSeries {
+  static constexpr float kTerms[] = {0.0018671326f, 0.009017025f, 0.055799916f,
+                                     0.24016444f,   0.6931513f,   1.0f};
+};
+
 // The Taylor series of (e^r - 1) / r, which unlike the fit above is relatively exact near 0.
 template <typename A>
 struct Expm1Series;
@@ -46,9 +52,18 @@ struct Expm1Series<double> {
                                       1.};
 };
 
+// Each step is taken for all registers in turn, because one chain alone leaves the processor idle.
+template <typename A, typename Series, int Count>
+ATTNHEAD_INLINE void evaluate(const Vector<A> (&r)[Count], Vector<A> (&sums)[Count]) {
+  unrolled<Count>([&](int i) { sums[i] = broadcast(Series::kTerms[0]); });
+  unrolled<sizeof(Series::kTerms) / sizeof(A) - 1>([&](int term) {
+    const Vector<A> coefficient = broadcast(Series::kTerms[term + 1]);
+    unrolled<Count>([&](int i) { sums[i] = multiply_add(sums[i], r[i], coefficient); });
+  });
+}
+
 // Splits each x, which must be too small to overflow, into n ln(2) + r, and calls
-// finish(i, 2^n, r, the series at r). Below the normal range 2^n is 0. NaN stays NaN. Each step is
-// taken for all registers in turn, because one chain alone leaves the processor idle.
+// finish(i, 2^n, r, the series at r). Below the normal range 2^n is 0. NaN stays NaN.
 template <typename A, typename Series, int Count, typename Finish>
 ATTNHEAD_INLINE void expand_power(const Vector<A> (&x)[Count], Finish finish) {
   using Limits = std::numeric_limits<A>;
@@ -63,12 +78,8 @@ ATTNHEAD_INLINE void expand_power(const Vector<A> (&x)[Count], Finish finish) {
     r[i] = maximum(broadcast(-kBias * kLn2), x[i]);  // at n = -bias, the bits of 2^n are all zero
     rounded[i] = multiply_add(r[i], broadcast(kLog2E), broadcast(kRounder));
     r[i] = multiply_add(rounded[i] - kRounder, broadcast(-kLn2), r[i]);
-    sums[i] = broadcast(Series::kTerms[0]);
   });
-  unrolled<sizeof(Series::kTerms) / sizeof(A) - 1>([&](int term) {
-    const Vector<A> coefficient = broadcast(Series::kTerms[term + 1]);
-    unrolled<Count>([&](int i) { sums[i] = multiply_add(sums[i], r[i], coefficient); });
-  });
+  evaluate<A, Series>(r, sums);
   unrolled<Count>(
       [&](int i) { finish(i, (Vector<A>)((Bits)rounded[i] << kFractionBits), r[i], sums[i]); });
 }
@@ -76,6 +87,14 @@ ATTNHEAD_INLINE void expand_power(const Vector<A> (&x)[Count], Finish finish) {
 // e^x in place. Exactly 1 at 0.
 template <typename A, int Count>
 ATTNHEAD_INLINE void exponentiate(Vector<A> (&x)[Count]) {
+#ifdef ATTNHEAD_SCALES_BY_POWERS
+  if constexpr (std::is_same_v<A, float>) {
+    Vector<A> r[Count], series[Count];
+    unrolled<Count>([&](int i) { r[i] = above_floor(x[i] *= 1.44269504f); });
+    evaluate<A, PowerOfTwoSeries>(r, series);
+    return unrolled<Count>([&](int i) { x[i] = times_two_to_floor(series[i], x[i]); });
+  }
+#endif
   expand_power<A, ExpSeries<A>>(
       x, [&](int i, Vector<A> power, Vector<A>, Vector<A> series) { x[i] = series * power; });
 }

@@ -116,6 +116,7 @@ class ForwardWorker {
       const auto row = finish_row(shift, sum, broadcast(sink), Exp<A>{});
       shift = row.shift, sum = row.sum;
       const Vector<A> normalizer = row.normalizer * factor;
+#pragma GCC unroll 4
       for (int dim = 0; dim < out.rows; ++dim) out.vector(dim, query) *= normalizer;
     }
   }

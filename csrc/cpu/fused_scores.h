@@ -40,21 +40,34 @@ class Scorer {
   void compute(Range keys, Range panel, Tile<A> scores, Prefetcher& ahead,
                Tile<A> cap_derivatives = {}) const {
     const Visible& visible = head_->visible;
+    const bool masked = head_->summary.changes(panel, keys);
+    if (masked) ahead.expect_first(head_->mask.block(panel, keys));
     multiply(as_is(k_.slice_rows(keys.within(keys_))), q_.slice_columns(panel.within(queries_)),
              scores, ahead);
     if (softcap_ != 0) cap_scores(scores, softcap_, cap_derivatives);
     if (head_->slope != 0) {
       add_alibi(scores, head_->slope, visible.position + panel.begin - keys.begin);
     }
-    if (head_->summary.changes(panel, keys)) apply(head_->mask.block(panel, keys), scores);
-    if (!visible.on_edge(panel, keys)) return;
-    for (int key = keys.begin; key < keys.end; ++key) {
-      hide_outside(visible.queries_seeing({key, key + 1}).within(panel),
-                   scores.single_row(key - keys.begin));
-    }
+    if (masked) apply(head_->mask.block(panel, keys), scores);
+    if (visible.on_edge(panel, keys)) hide_unseen(visible, keys, panel, scores);
   }
 
  private:
+  // Each register of queries has only a few keys on its own edges.
+  static void hide_unseen(const Visible visible, Range keys, Range panel, Tile<A> scores) {
+    for (const Range some : Tiles{panel, kLanes<A>}) {
+      const Range early = visible.keys_seen_by(some.end - 1).gap;
+      const Range late{visible.keys_seen_by(some.begin).end, keys.end};
+      const Tile<A> own = scores.slice_columns(some.within(panel));
+      for (const Range edge : {early.clipped(keys), late.clipped(keys)}) {
+        for (int key = edge.begin; key < edge.end; ++key) {
+          const Range seeing = visible.queries_seeing({key, key + 1}).within(some);
+          own.vector(key - keys.begin, 0) = shown_in<A>(seeing, own.vector(key - keys.begin, 0));
+        }
+      }
+    }
+  }
+
   void apply(const Matrix& mask, Tile<A> scores) const {
     if (mask.row_stride != 0) return mask_scores(scores, mask.transposed());
     mask_rows(scores, pack(mask.slice_rows({0, 1}), mask_scratch_), mask.dtype == DType::kBool);

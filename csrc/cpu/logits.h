@@ -64,14 +64,20 @@ void mask_rows(Tile<A> scores, Tile<A> values, bool is_boolean) {
   });
 }
 
-// Sets one row of scores to -inf outside `visible`, the padding lanes included.
+// -inf outside these lanes.
 template <typename A>
-ATTNHEAD_INLINE void hide_outside(Range visible, Tile<A> row) {
-  row.for_each([=](Vector<A>& x, int, int column) {
-    if (visible.begin <= column && column + kLanes<A> <= visible.end) return;
-    const Integers<A> columns = lane_indices<A>() + column;
-    x = hide_unless(columns < visible.end, hide_unless(columns >= visible.begin, x));
-  });
+ATTNHEAD_INLINE Vector<A> shown_in(Range lanes, Vector<A> scores) {
+  const Integers<A> lane = lane_indices<A>();
+  return hide_unless(lane < lanes.end, hide_unless(lane >= lanes.begin, scores));
+}
+
+// Sets one row of scores to -inf from `end` on, the padding lanes included.
+template <typename A>
+ATTNHEAD_INLINE void hide_from(int end, Tile<A> row) {
+  for (int column = std::max(end, 0) / kLanes<A> * kLanes<A>; column < row.columns;
+       column += kLanes<A>) {
+    row.vector(0, column) = shown_in<A>({0, end - column}, row.vector(0, column));
+  }
 }
 
 // Turns one row of logits into e^(logit - shift). Returns their sum, lane by lane.

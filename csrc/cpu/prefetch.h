@@ -36,9 +36,21 @@ class Prefetcher {
     }
   }
 
+  // A block of short rows that is needed at once. Each sweep goes down one cache line of them.
+  void expect_first(const Matrix& block) {
+    const int64_t row_bytes = block.columns * block.column_stride;
+    if (block.row_stride == 0 || block.column_stride > int{sizeof(double)}) return;
+    urgent_ = {block.data, block.row_stride, row_bytes, block.rows};
+  }
+
   // The next part, spread over a loop of `steps`. With nothing left, a sweep that fetches nothing
   // new.
   ATTNHEAD_INLINE Sweep take(int steps) {
+    if (urgent_.bytes > 0) {
+      const Sweep down{urgent_.first, urgent_.stride};
+      urgent_.first += kLineBytes, urgent_.bytes -= kLineBytes;
+      return down;
+    }
     if (next_ == count_) return {reinterpret_cast<const char*>(this), 0};
     Runs& runs = runs_[next_];
     const int64_t left = runs.bytes - done_;
@@ -55,14 +67,14 @@ class Prefetcher {
 
  private:
   // About a byte for each vector multiply-add, which a shared cache can supply.
-  static constexpr int kBytesPerStep = 6 * kBlockVectors;
+  static constexpr int kBytesPerStep = 6 * kBlockVectors, kLineBytes = 64;
 
   struct Runs {
     const char* first;
     int64_t stride, bytes;
     int count;
   };
-  Runs runs_[4];
+  Runs runs_[4], urgent_{};
   int count_ = 0, next_ = 0;
   int64_t done_ = 0;  // of the current run
 };

@@ -58,7 +58,7 @@ class SoftmaxWorker {
     const Tile<A> scores = pack(task.of(p_.scores).block(rows, keys), scores_);
     if (p_.mask.present()) mask_scores(scores, task.of(p_.mask).block(rows, keys));
     for (int row = 0; row < scores.rows; ++row) {
-      hide_outside({0, p_.visible.keys_seen_by(task.rows.begin + row).end}, scores.single_row(row));
+      hide_from(p_.visible.keys_seen_by(task.rows.begin + row).end, scores.single_row(row));
       softmax(scores.single_row(row));
     }
     unpack(pattern, task.of(p_.pattern));

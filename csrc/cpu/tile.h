@@ -40,7 +40,11 @@ struct Tile {
   }
 
   void fill(A value) const {
-    for_each([&](Vector<A>& x, int, int) { x = broadcast(value); });
+    const Tile tile = *this;
+    for (int column = 0; column < tile.columns; column += kLanes<A>) {
+#pragma GCC unroll 8
+      for (int index = 0; index < tile.rows; ++index) tile.vector(index, column) = broadcast(value);
+    }
   }
 };
 

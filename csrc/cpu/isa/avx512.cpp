@@ -30,6 +30,14 @@ inline Halves to_float16(Floats x) {
   return (Halves)_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT);
 }
 
+#define ATTNHEAD_SCALES_BY_POWERS
+inline Floats above_floor(Floats x) {  // x - floor(x), and 0 for an infinite x
+  return _mm512_maskz_reduce_ps(0xffff, x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+}
+inline Floats times_two_to_floor(Floats x, Floats exponent) {
+  return _mm512_maskz_scalef_ps(0xffff, x, exponent);
+}
+
 }  // namespace
 }  // namespace attnhead::cpu
 
