@@ -1,5 +1,6 @@
 """Builds in place, then tests, sanitizes and benchmarks on a GPU, offline, within 8 minutes.
 
+With --hopper it does the same for the sm_90 kernels, and times each choice of their tiles.
 Each row of the closing table is a process with a time limit, and has a log in OUT_DIR.
 """
 
@@ -23,10 +24,12 @@ PYTHON = shlex.quote(sys.executable)
 ENVIRONMENT = {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1", "CI": ""}
 # pytest's -k for each kernel family. Every test matches exactly one.
 FAMILIES = {
-    "fused": "float16 and not stage",
+    "fused": "float16 and not stage and not sm90",
     "staged": "stage",
-    "blockwise": "not float16 and not stage",
+    "blockwise": "not float16 and not stage and not sm90",
+    "hopper": "sm90",
 }
+HOPPER_CHOICES = 3  # the rows of the table in csrc/cuda/sm90/tuning.h
 SDPA_BACKENDS = ("flash", "cudnn", "efficient")
 REHEARSAL_SLOWDOWN = 10
 
@@ -47,17 +50,17 @@ class Outcome:
     last_line: str
 
 
-def stages(rehearsal: bool) -> Iterator[Stage]:
+def stages(rehearsal: bool, hopper: bool = False) -> Iterator[Stage]:
     """A rehearsal tests on the emulator, measures on the CPU, and has no compute-sanitizer."""
     device, marker = ("cpu", "emulated") if rehearsal else ("cuda", "gpu")
+    families = [name for name in FAMILIES if (name == "hopper") == hopper]
     build = f"{PYTHON} setup.py egg_info build_ext --inplace && echo built"
     yield Stage("build", 110, {"build": build})
 
     pytest = f"{PYTHON} -m pytest -q -p no:cacheprovider --ignore tests/without_gpu -m {marker}"
     tests = {
-        f"{name} tests": f"OMP_NUM_THREADS=1 {pytest} -k '{k}'" for name, k in FAMILIES.items()
+        f"{name} tests": f"OMP_NUM_THREADS=1 {pytest} -k '{FAMILIES[name]}'" for name in families
     }
-    yield Stage("tests", 100, tests, together=True)
 
     def sanitized(family: str, tool: str) -> str:
         sanitizer = f"compute-sanitizer --tool {tool} --error-exitcode 1 --kernel-name kns=attnhead"
@@ -68,19 +71,46 @@ def stages(rehearsal: bool) -> Iterator[Stage]:
         )
 
     tools = ("memcheck", "racecheck")
-    checks = {f"{name} {tool}": sanitized(name, tool) for name in FAMILIES for tool in tools}
-    yield Stage("sanitizer", 80, checks, together=True)
-    yield Stage("ceilings", 20, {"ceilings": f"{PYTHON} benchmarks/ceilings.py --device {device}"})
+    checks = {f"{name} {tool}": sanitized(name, tool) for name in families for tool in tools}
 
-    sweep = f"{PYTHON} benchmarks/attention.py --suite sweep --seconds 0.2 --device {device} --sdpa"
-    # On the CPU, torch has only the first of these back ends.
-    timings = {
-        f"against {name}": f"{sweep} {SDPA_BACKENDS[0] if rehearsal else name}"
-        for name in SDPA_BACKENDS
-    }
+    def script(name: str, options: str = "") -> str:
+        return f"{PYTHON} benchmarks/{name}.py --device {device} {options}"
+
+    def against(backend: str) -> str:
+        # On the CPU, torch has only the first of these back ends.
+        chosen = SDPA_BACKENDS[0] if rehearsal else backend
+        return script("attention", f"--suite sweep --seconds 0.2 --sdpa {chosen}")
+
+    if hopper:
+        yield Stage("tests", 80, tests | checks, together=True)
+        yield from hopper_timings(against("cudnn"), script("rivals", "--seconds 0.2"))
+        return
+    yield Stage("tests", 100, tests, together=True)
+    yield Stage("sanitizer", 80, checks, together=True)
+    yield Stage("ceilings", 20, {"ceilings": script("ceilings")})
+    timings = {f"against {name}": against(name) for name in SDPA_BACKENDS}
     yield Stage("benchmark", 37, {**timings, "attnhead check": f"{PYTHON} -m attnhead_ext check"})
-    options = f"{PYTHON} benchmarks/options.py --seconds 0 --device {device}"
-    yield Stage("options", 20, {"options": options})
+    yield Stage("options", 20, {"options": script("options", "--seconds 0")})
+
+
+def hopper_timings(against_cudnn: str, rivals: str) -> Iterator[Stage]:
+    """The other choices of tiles are built side by side, in folders of their own."""
+    selected = "ATTNHEAD_KERNEL=sm90"
+    yield Stage("benchmark", 37, {"choice 0": f"{selected} {against_cudnn}"})
+    yield Stage("rivals", 65, {"rivals": f"{selected} {rivals}"})
+    folders = {choice: f"build/choice_{choice}" for choice in range(1, HOPPER_CHOICES)}
+    builds = {
+        f"build choice {choice}": f"ATTNHEAD_SM90_CHOICE={choice} {PYTHON} setup.py build "
+        f"--build-base {folder} --build-lib {folder}/lib && echo built"
+        for choice, folder in folders.items()
+    }
+    yield Stage("sweep", 110, builds, together=True)
+    timings = {
+        f"choice {choice}": f"ls {folder}/lib/attnhead_ext/_C*.so && "
+        f"PYTHONPATH={folder}/lib {selected} {against_cudnn}"
+        for choice, folder in folders.items()
+    }
+    yield Stage("sweep", 37, timings)
 
 
 def run_row(row: str, command: str, seconds: int, out_dir: Path) -> Outcome:
@@ -109,11 +139,12 @@ def run_stage(stage: Stage, out_dir: Path, slowdown: int = 1) -> Iterator[Outcom
 
 
 def main(arguments: list[str] | None = None) -> int:
-    names = [stage.name for stage in stages(rehearsal=False)]
+    names = sorted({stage.name for hopper in (False, True) for stage in stages(False, hopper)})
     parser = argparse.ArgumentParser(prog="gpu_check.sh", description=__doc__)
     parser.add_argument("out_dir", metavar="OUT_DIR", type=Path)
     parser.add_argument("--stages", nargs="+", choices=names, default=names, help="default: all")
     parser.add_argument("--rehearse", action="store_true", help="use the emulator and the CPU")
+    parser.add_argument("--hopper", action="store_true", help="check and tune the sm_90 kernels")
     options = parser.parse_args(arguments)
     try:
         options.out_dir.mkdir(parents=True, exist_ok=True)
@@ -122,7 +153,7 @@ def main(arguments: list[str] | None = None) -> int:
 
     console = Console(highlight=False, markup=False, width=140, record=True)
     outcomes: list[Outcome] = []
-    for stage in stages(options.rehearse):
+    for stage in stages(options.rehearse, options.hopper):
         if stage.name not in options.stages:
             continue
         for outcome in run_stage(

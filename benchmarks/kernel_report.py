@@ -27,10 +27,11 @@ from attnhead_ext._unfused import staged_attention
 # The operations that a kernel needs for each visible query-key pair and dim.
 USEFUL_OPERATIONS = {
     "fused_forward": 4,
-    "decode": 4,
     "fused_backward": 10,
+    "decode": 4,
     "tensor_core_product": 2,
 }
+USEFUL_OPERATIONS |= {"hopper_forward": 4, "hopper_backward": 10}
 DECODING_HEADS = 8
 HEADINGS = (
     "registers",
@@ -73,7 +74,8 @@ class Workload:
         shape = (self.tokens, self.tokens)
         mask = torch.randn(shape).clamp(min=0).to(self.mask_dtype) if self.mask_dtype else None
         attend = staged_attention if self.staged else ah.attention
-        with emulator.emulating(architecture), emulator.counting() as launches:
+        kernel = "sm90" if architecture == 90 else "sm80"
+        with emulator.emulating(architecture, kernel=kernel), emulator.counting() as launches:
             if self.decoding:
                 ah.attention(inputs[0][:1].expand(DECODING_HEADS, 1, -1), *inputs[1:])
             else:

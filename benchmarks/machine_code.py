@@ -24,6 +24,7 @@ class MachineCode:
     spilled_bytes: int  # a thread's stack frame: spills, and arrays that missed the registers
     notes: list[str]  # ptxas's C75xx remarks. It has then serialised or repaired a wgmma.
     opcodes: set[str]
+    listing: str
 
 
 @cache
@@ -51,6 +52,7 @@ def assemble(ptx: str, architecture: int) -> MachineCode:
         spilled_bytes=int(re.findall(r"(\d+) bytes stack frame", log)[0]),
         notes=re.findall(r"C75\d\d.*", log),
         opcodes=set(re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?(\w+)", listing)),
+        listing=listing,
     )
 
 

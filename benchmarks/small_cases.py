@@ -12,8 +12,9 @@ import torch
 import attnhead_ext as ah
 from attnhead_ext._accuracy import Function, measure_errors, measure_inference_errors, seeded
 from attnhead_ext._unfused import staged_attention
+from attnhead_ext.ops import _backend
 
-FAMILIES = ("fused", "staged", "blockwise")
+FAMILIES = ("fused", "staged", "blockwise", "hopper")
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
@@ -25,6 +26,7 @@ class Case:
     general: bool = False  # with a mask, and in `attention` every other option
     column_major: bool = False
     decoding: bool = False
+    kernel: str = "sm80"
 
     def check(self, device: str) -> None:
         """Two heads that share K and V. Both lengths span several tiles, and end inside one."""
@@ -37,10 +39,11 @@ class Case:
             seeded(partial(attend, causal=True, **options))
             for attend in (self.attend, ah.reference.attention)
         )
-        if self.decoding:
-            errors = measure_inference_errors(ours, exact, inputs)
-        else:
-            errors = measure_errors(ours, exact, inputs, grad)
+        with _backend.cuda_kernel(self.kernel):
+            if self.decoding:
+                errors = measure_inference_errors(ours, exact, inputs)
+            else:
+                errors = measure_errors(ours, exact, inputs, grad)
         if not all(error.passed for error in errors):
             raise SystemExit(f"wrong result for {self}: {errors}")
 
@@ -63,10 +66,13 @@ class Case:
 
 def cases(family: str) -> Iterator[Case]:
     """Together, the families launch every kernel."""
-    if family == "fused":
+    if family in ("fused", "hopper"):
+        kernel = "sm90" if family == "hopper" else "sm80"
         for dtype, dim in itertools.product(HALF_DTYPES, (56, 128, 200)):
-            yield from (Case(ah.attention, dtype, dim, general) for general in (False, True))
-            yield Case(ah.attention, dtype, dim, general=dim != 128, decoding=True)
+            for general in (False, True):
+                yield Case(ah.attention, dtype, dim, general, kernel=kernel)
+            if family == "fused":
+                yield Case(ah.attention, dtype, dim, general=dim != 128, decoding=True)
         return
     attend, dim = (staged_attention, 40) if family == "staged" else (ah.attention, 264)
     for dtype in (*HALF_DTYPES, torch.float32, torch.float64):

@@ -14,6 +14,9 @@ CSRC = Path(__file__).resolve().parent
 # Fused multiply-adds are written out, so that forward and backward round scores the same way.
 CXX_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fopenmp", "-fvisibility=hidden"]
 NVCC_FLAGS = ["-std=c++17", "-O3", "-Xcompiler=-fvisibility=hidden"]
+# Another row of the Hopper kernels' table, for timing it. See cuda/sm90/tuning.h.
+if _choice := os.environ.get("ATTNHEAD_SM90_CHOICE"):
+    NVCC_FLAGS.append(f"-DATTNHEAD_SM90_CHOICE={int(_choice)}")
 CUDA_MACRO = "ATTNHEAD_WITH_CUDA"
 
 # sm_80 code also runs on sm_86 and sm_89, and its PTX on every later card.

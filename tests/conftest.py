@@ -12,6 +12,19 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("target", TARGETS, indirect=True, ids=str)
 
 
+def pytest_collection_modifyitems(items):
+    """The Hopper targets differ from the others only in 16-bit fused attention."""
+
+    def repeats_another(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        if getattr(given.get("target"), "kernel", None) != "sm90":
+            return False
+        is_wide = given.get("dtype", torch.float16).itemsize > 2
+        return is_wide or "stage" in item.nodeid or "gradcheck" in item.nodeid
+
+    items[:] = [item for item in items if not repeats_another(item)]
+
+
 def pytest_report_header():
     return f"targets: {', '.join(str(getattr(t, 'values', [t])[0]) for t in TARGETS)}"
 

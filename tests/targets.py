@@ -1,6 +1,6 @@
 """Where a test body runs, and the helpers that all of them share."""
 
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest import mock
 
@@ -24,16 +24,17 @@ class Target:
     device: str = "cpu"
     instruction_set: str | None = None
     emulated_architecture: int | None = None
+    kernel: str = "sm80"
 
     def __str__(self):
         return self.name
 
     def activate(self):
         if self.emulated_architecture:
-            return emulator.emulating(self.emulated_architecture)
+            return emulator.emulating(self.emulated_architecture, kernel=self.kernel)
         if self.instruction_set:
             return _backend.cpu_instruction_set(self.instruction_set)
-        return nullcontext()
+        return _backend.cuda_kernel(self.kernel)
 
     def randn(self, *shape, dtype=torch.float32):
         return torch.randn(shape, dtype=torch.float64).to(self.device, dtype)
@@ -53,18 +54,24 @@ class Target:
         ]
 
 
-def _emulated(architecture):
-    target = Target(f"emulated-sm{architecture}", emulated_architecture=architecture)
+def _emulated(architecture, kernel="sm80"):
+    target = Target(f"emulated-sm{architecture}", emulated_architecture=architecture, kernel=kernel)
     return pytest.param(target, marks=pytest.mark.emulated)
+
+
+def _on_gpu(name, kernel):
+    return pytest.param(Target(name, "cuda", kernel=kernel), marks=pytest.mark.gpu)
 
 
 CPU_TARGETS = [
     Target(f"cpu-{name}", instruction_set=name) for name in _backend.CPU_INSTRUCTION_SETS
 ]
-GPU_TARGETS = [
-    pytest.param(Target("cuda", "cuda"), marks=pytest.mark.gpu)
-] * torch.cuda.is_available()
-CUDA_TARGETS = [*GPU_TARGETS, _emulated(80)]
+_HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+HOPPER_TARGETS = [_on_gpu("cuda-sm90", "sm90")] * _HAS_HOPPER + [_emulated(90, "sm90")]
+CUDA_TARGETS = [_on_gpu("cuda", "sm80")] * torch.cuda.is_available() + [
+    _emulated(80),
+    *HOPPER_TARGETS,
+]
 TARGETS = CPU_TARGETS + CUDA_TARGETS
 # sm_75 has no tensor-core kernels, and sm_86 has smaller tiles in backward.
 EVERY_TARGET = [*TARGETS, _emulated(75), _emulated(86)]

@@ -12,14 +12,20 @@ import small_cases
 from gpu_check import Stage
 
 
-def test_the_time_limits_add_up_to_under_8_minutes():
-    stages = gpu_check.stages(rehearsal=False)
+@pytest.mark.parametrize("hopper", [False, True])
+def test_the_time_limits_add_up_to_under_8_minutes(hopper):
+    stages = gpu_check.stages(rehearsal=False, hopper=hopper)
     assert sum(s.seconds * (1 if s.together else len(s.rows)) for s in stages) < 8 * 60
 
 
 def test_it_asks_for_families_and_back_ends_that_exist():
     assert tuple(gpu_check.FAMILIES) == small_cases.FAMILIES
     assert tuple(attention.SDPA_BACKENDS) == gpu_check.SDPA_BACKENDS
+
+
+def test_the_sweep_has_every_choice_of_the_table():
+    table = (gpu_check.ROOT / "csrc/cuda/sm90/tuning.h").read_text()
+    assert table.count("{{{{") == gpu_check.HOPPER_CHOICES
 
 
 @pytest.mark.parametrize("together", [False, True])
@@ -32,7 +38,7 @@ def test_a_hang_or_a_crash_costs_only_its_own_row(together, tmp_path):
 
 def test_a_failed_build_ends_the_run(monkeypatch, tmp_path):
     stages = [Stage("build", 9, {"build": "false"}), Stage("tests", 9, {"tests": "true"})]
-    monkeypatch.setattr(gpu_check, "stages", lambda rehearsal: stages)
+    monkeypatch.setattr(gpu_check, "stages", lambda *_: stages)
     assert gpu_check.main([str(tmp_path)]) == 1
     assert "FAILED" in (tmp_path / "summary.txt").read_text()
     assert not (tmp_path / "tests.log").exists()

@@ -1,5 +1,6 @@
 """`attnhead check`: is each kernel family right on this machine, and how fast is it?"""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +14,7 @@ from attnhead_ext import reference
 from attnhead_ext._accuracy import Error, Function, measure_errors, value_and_gradients
 from attnhead_ext._timing import time_interleaved
 from attnhead_ext._unfused import staged_attention, unfused_attention
+from attnhead_ext.cli import _hopper
 from attnhead_ext.ops import _backend
 from attnhead_ext.ops._attention import attention
 
@@ -85,6 +87,14 @@ def _cuda_status() -> str:
     return f"CUDA kernels ran on {torch.cuda.get_device_name()}."
 
 
+def _has_hopper() -> bool:
+    if not (_backend.BUILT_WITH_CUDA and torch.cuda.is_available()):
+        return False
+    with _backend.cuda_kernel("sm80"):
+        cuda = _backend.backend_for(torch.empty(0, device="cuda")).cuda
+    return cuda is not None and cuda.has_warpgroups()
+
+
 def check() -> int:
     """Prints one line for each family, and returns the exit status."""
     console = Console(highlight=False, markup=False, width=100)
@@ -94,7 +104,11 @@ def check() -> int:
 
     wrong = []
     for family in _families():
-        with console.status(str(family)), _backend.cpu_instruction_set(family.instruction_set):
+        with (
+            console.status(str(family)),
+            _backend.cpu_instruction_set(family.instruction_set),
+            _backend.cuda_kernel("sm80"),
+        ):
             errors, speedups = family.errors(), list(family.speedups())
         passed = all(error.passed for error in errors)
         if not passed:
@@ -113,6 +127,12 @@ def check() -> int:
     console.print("\nErrors are the largest difference from the float64 reference.")
     console.print("Speed is against torch: its SDPA for attention, its unfused formula for staged.")
     console.print(f"The CPU uses {_backend.CPU_INSTRUCTION_SETS[0]}.", _cuda_status())
+    if _has_hopper():
+        with console.status("the Hopper kernels"):
+            passed, message = _hopper.try_in_subprocess()
+        console.print(message)
+        if not passed and os.environ.get(_backend.KERNEL_VARIABLE) == "sm90":
+            wrong.append("the Hopper kernels, which are selected")
     if wrong:
         console.print(f"Wrong results from: {', '.join(wrong)}")
     return 1 if wrong else 0

@@ -108,7 +108,7 @@ class _OrdinaryAttention(torch.autograd.Function):
 
 
 # Function.apply only adds a search for transforms, which `is_ordinary` has done.
-_apply_ordinary = super(torch.autograd.Function, _OrdinaryAttention).apply  # type: ignore[misc]
+_apply_ordinary = super(torch.autograd.Function, _OrdinaryAttention).apply
 
 
 def _save(ctx: Any, problem: tuple[Any, ...], results: tuple[Tensor | None, ...]) -> None:

@@ -1,5 +1,7 @@
 """The compiled kernels for a tensor's device. No other module imports the extension."""
 
+import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,7 +27,11 @@ MASK_CELL = _C.mask_cell  # the queries and keys that one byte of a mask's summa
 BUILT_WITH_CUDA = hasattr(_C, "Cuda")
 CPU_INSTRUCTION_SETS = _C.Cpu.instruction_sets()  # fastest first
 
+KERNEL_VARIABLE = "ATTNHEAD_KERNEL"
+
 _instruction_set = CPU_INSTRUCTION_SETS[0]
+# The Hopper kernels wait to be asked for, until they have passed on a real card.
+_cuda_kernel = os.environ.get(KERNEL_VARIABLE) or "sm80"
 
 
 @dataclass(slots=True)
@@ -35,6 +41,7 @@ class Backend:
     kernels: "_C.Cpu | _C.Cuda"
     cuda: "_C.Cuda | None" = None  # the same object, when it is a GPU's
     export: Callable[[Tensor], Any] = to_dlpack
+    hopper: bool = False  # whether the fused kernels are those of sm_90
 
     def capsules(self, *tensors: Tensor | None) -> tuple[Any, ...]:
         return tuple([None if tensor is None else self.export(tensor) for tensor in tensors])
@@ -49,8 +56,32 @@ def backend_for(tensor: Tensor) -> Backend:
             "Put nvcc on PATH or set CUDA_HOME, then run `pip install .` in its checkout again"
         )
     device = tensor.get_device()
-    cuda = _C.Cuda(device, torch.cuda.current_stream(device).cuda_stream)
-    return Backend(cuda, cuda)
+    return cuda_backend(_C.Cuda(device, torch.cuda.current_stream(device).cuda_stream))
+
+
+def cuda_backend(cuda: "_C.Cuda") -> Backend:
+    if _cuda_kernel == "sm80":
+        return Backend(cuda, cuda)
+    if _cuda_kernel != "sm90":
+        raise ValueError(f"{KERNEL_VARIABLE} is {_cuda_kernel!r}, and must be sm80 or sm90")
+    if not cuda.has_warpgroups():
+        warnings.warn(
+            f"{KERNEL_VARIABLE} is sm90, but this GPU is no Hopper or attnhead_ext was built "
+            "without architecture 9.0, so the usual kernels run",
+            stacklevel=1,
+        )
+    return Backend(cuda, cuda, hopper=cuda.has_warpgroups())
+
+
+@contextmanager
+def cuda_kernel(name: str) -> Iterator[None]:
+    """As if the process had started with this value in KERNEL_VARIABLE."""
+    global _cuda_kernel
+    previous, _cuda_kernel = _cuda_kernel, name
+    try:
+        yield
+    finally:
+        _cuda_kernel = previous
 
 
 @contextmanager

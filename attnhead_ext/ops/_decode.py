@@ -28,7 +28,7 @@ def fused(backend: Backend, problem: Problem, results: Results) -> None:
     *matrices, queries, _ = problem.q.shape
     shape = (*matrices, queries * _splits(backend, problem), problem.v.shape[-1] + 2)
     partials = problem.q.new_empty(shape, dtype=problem.arithmetic)
-    backend.kernels.decode(problem.exported(backend), backend.capsules(*results, partials))
+    backend.kernels.decode(problem.exported(backend), backend.capsules(*results, None, partials))
 
 
 def on_stages(backend: Backend, problem: Problem, results: Results) -> None:

@@ -22,7 +22,8 @@ def fits_tensor_cores(backend: Backend, problem: Problem, may_copy_keys: bool = 
 
 
 def forward(backend: Backend, problem: Problem, results: Results) -> None:
-    backend.kernels.attention(problem.exported(backend), backend.capsules(*results))
+    written = backend.capsules(*results, _tile_counter(backend, problem))
+    backend.kernels.attention(problem.exported(backend), written)
 
 
 def on_tensor_cores(
@@ -52,7 +53,11 @@ def backward_on_tensor_cores(backend: Backend, problem: Problem, given: Backward
     per_head = backend.cuda.workspace_shape(q.shape[-2], q.shape[-1], v.shape[-1])
     workspace = q.new_zeros((*q.shape[:-2], *per_head), dtype=torch.float32)
     results = given.results._replace(out=_chunked(given.results.out))
-    given = given._replace(results=results, grad_out=_chunked(given.grad_out))
+    grad_out = _chunked(given.grad_out)
+    if backend.hopper and grad_out.stride(-2) == 0:
+        # TMA cannot repeat a row, and other kernels than forward's might round scores otherwise.
+        grad_out = _chunked(grad_out.contiguous())
+    given = given._replace(results=results, grad_out=grad_out)
     padded = chunked.new_gradients()
     _backward(backend, chunked, given, padded, workspace)
     if (q.shape, v.shape) == (problem.q.shape, problem.v.shape):
@@ -69,9 +74,13 @@ def _backward(
     results, grad_out, grad_lse, grad_mask, delta = given
     backend.kernels.attention_backward(
         problem.exported(backend),
-        backend.capsules(results.out, None, results.row_state),
+        backend.capsules(results.out, None, results.row_state, _tile_counter(backend, problem)),
         backend.capsules(grad_out, grad_lse, *grads, grad_mask, delta, workspace),
     )
+
+
+def _tile_counter(backend: Backend, problem: Problem) -> Tensor | None:
+    return problem.q.new_zeros((), dtype=torch.int32) if backend.hopper else None
 
 
 def _is_chunked(tensor: Tensor) -> bool:

@@ -21,7 +21,7 @@ void summarize_mask(const Backend& backend, const pybind11::tuple& tensors) {
   if (!is_empty(p.summary)) call.launch(backend, p);
 }
 
-// `results` starts with (out, lse, row_state).
+// `results` starts with (out, lse, row_state, tile_counter).
 inline void read_attention(Call& call, AttentionParams& p, const pybind11::tuple& problem,
                            const pybind11::tuple& results) {
   read_problem(call, p, problem);
@@ -32,6 +32,8 @@ inline void read_attention(Call& call, AttentionParams& p, const pybind11::tuple
   call.optional("row_state", results[2], p.row_state)
       .require_shape(p.q.heads, p.q.rows, 2)
       .require_dtype({arithmetic_dtype(p.q.dtype)});
+  call.optional("tile_counter", results[3], p.tile_counter, Dims::kNone)
+      .require_dtype({DType::kInt32});
 }
 
 template <typename Backend>
@@ -50,7 +52,7 @@ void decode(const Backend& backend, const pybind11::tuple& problem,
   Call call;
   DecodeParams p{};
   read_attention(call, p, problem, results);
-  const Argument partials = call.required("partials", results[3], p.partials);
+  const Argument partials = call.required("partials", results[4], p.partials);
   p.splits = p.partials.rows / p.q.rows;
   partials.require_shape(p.q.heads, p.q.rows * p.splits, p.v.columns + 2)
       .require_dtype({arithmetic_dtype(p.q.dtype)});

@@ -22,6 +22,7 @@ void bind_cuda(pybind11::module_& module) {
       .def("block_weights", &block_weights)
       .def("block_gradients", &block_gradients)
       .def("has_tensor_cores", &cuda::Backend::has_tensor_cores)
+      .def("has_warpgroups", &cuda::Backend::has_warpgroups)
       .def_static("workspace_shape", &cuda::Backend::workspace_shape)
       .def_readonly_static("max_fused_dim", &cuda::kMaxFusedDim)
       .def_readonly_static("live_cell", &kLiveCell);

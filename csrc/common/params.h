@@ -83,6 +83,7 @@ struct AttentionParams : Problem {
   // A [heads, queries, 2]: each row's shift and sum, in units that only the matching backward
   // kernel knows. One rounded lse would lose the sum when scores are huge. Absent in inference.
   Tensor row_state;
+  Tensor tile_counter;  // an int32 zero, which asks for the sm_90 kernels; they leave it zero
 };
 
 // Attention for a few queries, without dropout, packing or row state. The heads that share a KV

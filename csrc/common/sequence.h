@@ -70,15 +70,16 @@ class TileGrid {
     return {sequence, head, tile_at(clamp(tile, -1, rows / size_ + 1), size_, rows)};
   }
 
+  // For each head.
+  ATTNHEAD_INLINE int slots() const {
+    return spans().present() ? tensor().rows / size_ + int(tensor().batches)
+                             : ceil_div(tensor().rows, size_);
+  }
+
  private:
   ATTNHEAD_INLINE const Tensor& tensor() const { return side_ == kQueries ? p_.q : p_.k; }
   ATTNHEAD_INLINE const Tensor& spans() const {
     return side_ == kQueries ? p_.query_spans : p_.key_spans;
-  }
-
-  ATTNHEAD_INLINE int slots() const {
-    return spans().present() ? tensor().rows / size_ + int(tensor().batches)
-                             : ceil_div(tensor().rows, size_);
   }
 
   ATTNHEAD_INLINE int first_slot(int sequence) const {

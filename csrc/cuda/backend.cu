@@ -2,12 +2,16 @@
 #include <mutex>
 
 #include "cuda/launch.cuh"
+#include "cuda/ptx/target.cuh"
 
 namespace attnhead::cuda {
 namespace {
 
-// Never launched. Its attributes tell which of the built architectures the driver picks.
-__global__ void architecture_probe() {}
+// Never launched. Its attributes tell which of the built architectures the driver picks. Only
+// its thread limit tells sm_90a from plain sm_90 PTX.
+constexpr int kProbeThreadsOnSm90a = 64;
+__global__ __launch_bounds__(ptx::kHasWarpgroups ? kProbeThreadsOnSm90a
+                                                 : 32) void architecture_probe() {}
 
 }  // namespace
 
@@ -27,7 +31,8 @@ Backend::Traits Backend::traits_of_current(int device) {
   int shared_bytes, multiprocessors;
   check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
   check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device));
-  return known[device] = {probe.ptxVersion, shared_bytes, multiprocessors};
+  return known[device] = {probe.ptxVersion, shared_bytes, multiprocessors,
+                          probe.maxThreadsPerBlock == kProbeThreadsOnSm90a};
 }
 
 }  // namespace attnhead::cuda

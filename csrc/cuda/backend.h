@@ -38,6 +38,9 @@ class Backend {
 
   // Whether the code that was built for this device has mma.sync, ldmatrix and cp.async.
   bool has_tensor_cores() const { return traits_.architecture >= 80; }
+  // Whether it has wgmma and TMA.
+  bool has_warpgroups() const { return traits_.has_warpgroups; }
+  int multiprocessors() const { return traits_.multiprocessors; }
   int shared_bytes_per_block() const { return traits_.shared_bytes; }
 
   // How many small thread blocks fill the device.
@@ -46,6 +49,7 @@ class Backend {
  private:
   struct Traits {
     int architecture, shared_bytes, multiprocessors;
+    bool has_warpgroups;
   };
   static Traits traits_of_current(int device);
 

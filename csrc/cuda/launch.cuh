@@ -23,14 +23,17 @@ inline void check(cudaError_t status) {
 }
 
 // Grids are flat, because only the x dimension may exceed 65,535.
+inline void require_grid(int64_t blocks) {
+  if (blocks <= INT_MAX) return;
+  throw std::invalid_argument("the batch is too large: it needs " + std::to_string(blocks) +
+                              " tiles, and one launch has 2^31 - 1");
+}
+
 template <typename Params>
 void launch(const Backend& backend, void (*kernel)(Params), int64_t blocks, int threads,
             int shared_bytes, Params params) {
   if (blocks == 0) return;
-  if (blocks > INT_MAX) {
-    throw std::invalid_argument("the batch is too large: it needs " + std::to_string(blocks) +
-                                " thread blocks, and one launch has 2^31 - 1");
-  }
+  require_grid(blocks);
   if (shared_bytes > 48 * 1024) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
   }
@@ -67,7 +70,7 @@ __device__ __forceinline__ const Value& broadcast(Value& shared, Make make) {
 
 template <typename Storage>
 __device__ __forceinline__ Storage& dynamic_shared() {
-  extern __shared__ __align__(128) char dynamic_shared_bytes[];
+  extern __shared__ __align__(1024) char dynamic_shared_bytes[];
   return *reinterpret_cast<Storage*>(dynamic_shared_bytes);
 }
 

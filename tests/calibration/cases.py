@@ -67,6 +67,21 @@ def _read_box(width):
     return Case(kernels.read_box, 90, arguments, out, padded[2:4, :16, 24 : 24 + width])
 
 
+def _read_4d_box():
+    """As attention's tensors often are: the planes' stride is less than the rows'."""
+    source = _distinct(2, 11, 3, 40).transpose(1, 2)
+    out = torch.empty(1, 16, 64, dtype=torch.float16)
+    expected = torch.nn.functional.pad(source[1, 2:, 4:].double(), (0, 24, 0, 9))
+    arguments = [Mapped(source, [1, *out.shape]), out, 1, 2, 4, 0]
+    return Case(kernels.read_4d_box, 90, arguments, out, expected)
+
+
+def _added_atomically():
+    source, out = _distinct(512).float(), torch.empty(512)
+    expected = source.double() + torch.arange(512)
+    return Case(kernels.add_atomically, 90, [source, out], out, expected, {"SIZE": 512})
+
+
 def _write_box(width):
     source, out = _distinct(2, 16, width), torch.empty(3, 11, 48, dtype=torch.float16)
     expected = torch.full((4, 19, 88), torch.nan, dtype=torch.float64)
@@ -103,6 +118,10 @@ def _builders():
             yield f"sm90 product {major} {tile}", partial(_product, 90, dtype, column_major, *tile)
         for swizzle in (0, 32, 64, 128):
             yield f"swizzle {swizzle} {major}", partial(_laid_out_product, swizzle, column_major)
+    for dtype_name, dtype in dtypes.items():
+        yield f"sm90 product {dtype_name} (128, 64)", partial(_product, 90, dtype, False, 128, 64)
+    yield "read 4-D box", _read_4d_box
+    yield "added atomically", _added_atomically
     for side in (16, 32, 64):
         yield f"mapped product {side}", partial(_mapped_product, side)
     for width in (8, 16, 32, 64):

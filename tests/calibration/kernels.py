@@ -64,3 +64,17 @@ def read_box(source, out, plane, row, column):
 def write_box(source, out, plane, row, column):
     """Plain loads in and TMA out."""
     out.store([plane, row, column], tl.load(source + _dense_offsets(out.block_shape)))
+
+
+@triton.jit
+def read_4d_box(source, out, batch, plane, row, column):
+    box = source.load([batch, plane, row, column]).reshape(source.block_shape[1:])
+    tl.store(out + _dense_offsets(box.shape), box)
+
+
+@triton.jit
+def add_atomically(source, out, SIZE: tl.constexpr):
+    """On sm_90 each thread adds four floats at once."""
+    offsets = tl.arange(0, SIZE)
+    tl.store(out + offsets, offsets.to(tl.float32))
+    tl.atomic_add(out + offsets, tl.load(source + offsets), sem="relaxed")

@@ -39,15 +39,16 @@ def _prepare(architecture, order):
 
 
 @contextmanager
-def emulating(architecture, order="random"):
+def emulating(architecture, order="random", kernel="sm80"):
     """Sends CPU tensors to the CUDA back end, on an emulated GPU of that architecture."""
     module, device = _prepare(architecture, order)
 
     def backend_for(_tensor):
-        cuda = module.Cuda(device, 0)
-        return _backend.Backend(cuda, cuda, lambda x: module.on_device(to_dlpack(x), device))
+        backend = _backend.cuda_backend(module.Cuda(device, 0))
+        backend.export = lambda tensor: module.on_device(to_dlpack(tensor), device)
+        return backend
 
-    with mock.patch.object(_backend, "backend_for", backend_for):
+    with mock.patch.object(_backend, "backend_for", backend_for), _backend.cuda_kernel(kernel):
         yield
 
 

@@ -26,4 +26,9 @@ def forms(texts):
 def test_every_form_that_our_kernels_use_is_calibrated(architecture):
     ours = forms(emulator.kernel_ptx(architecture).values())
     assert "bar.sync" in ours
-    assert ours <= forms(case(name).ptx for name in NAMES)
+    # Triton never emits bar.arrive. test_reports.py holds it to the manual's meaning.
+    assert ours - {"bar.arrive"} <= forms(case(name).ptx for name in NAMES)
+
+
+def test_vector_atomics_are_calibrated():
+    assert ".add.v4.f32" in case("added atomically").ptx

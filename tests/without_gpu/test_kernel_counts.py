@@ -14,7 +14,7 @@ pytestmark = pytest.mark.emulated
 
 
 def fused_launches(workload, architecture=80):
-    forward, backward = (x for x in workload.launches(architecture) if "fused_" in x.kernel)
+    forward, backward = (x for x in workload.launches(architecture) if x.tensor_core_operations)
     return forward, backward
 
 
@@ -33,12 +33,14 @@ def test_a_mask_with_unaligned_rows_is_read_by_the_element():
         assert launch.narrow_global_loads > 0
 
 
-def test_a_causal_launch_of_4096_tokens_does_at_most_55_percent_of_the_work():
-    full, causal = (fused_launches(Workload(4096, 64, causal=flag)) for flag in (False, True))
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_a_causal_launch_of_4096_tokens_does_at_most_55_percent_of_the_work(architecture):
+    causal = fused_launches(Workload(4096, 64, causal=True), architecture)
+    full = fused_launches(Workload(768, 64), architecture)
     for whole, half in zip(full, causal, strict=True):
-        useful = USEFUL_OPERATIONS[short_name(whole.kernel)] * 4096**2 * 64
-        assert whole.tensor_core_operations == useful
-        assert half.tensor_core_operations <= 0.55 * useful
+        per_pair = USEFUL_OPERATIONS[short_name(whole.kernel)] * 64
+        assert whole.tensor_core_operations == per_pair * 768**2
+        assert half.tensor_core_operations <= 0.55 * per_pair * 4096**2
 
 
 def test_wgmma_and_tma_are_counted():
@@ -54,6 +56,8 @@ def test_the_small_cases_launch_every_kernel_on_some_architecture():
         for architecture, order in zip(ARCHITECTURES, orders, strict=True):
             with emulator.emulating(architecture, order):
                 for family in small_cases.FAMILIES:
+                    if family == "hopper" and architecture != 90:
+                        continue
                     for small in small_cases.cases(family):
                         small.check("cpu")
     idle = set(emulator.kernel_ptx(80)) - {launch.kernel for launch in launches}
@@ -64,4 +68,4 @@ def test_the_report_labels_its_figures_as_counts(capsys):
     kernel_report.main(["--tokens", "128", "--sm", "86"])
     report = capsys.readouterr().out
     assert "Counts, not timings: sm_86" in report
-    assert all(name in report for name in USEFUL_OPERATIONS)
+    assert all(name in report for name in USEFUL_OPERATIONS if "hopper_" not in name)

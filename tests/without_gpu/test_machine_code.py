@@ -12,21 +12,36 @@ from machine_code import assemble, assemble_all, blocks_per_multiprocessor, shor
 pytestmark = pytest.mark.emulated
 
 TENSOR_CORE_OPCODES = {"HMMA", "LDSM", "LDGSTS"}  # mma.sync, ldmatrix and cp.async
+HOPPER_OPCODES = {"HGMMA", "UTMALDG", "USETMAXREG"}
+
+
+def wanted_opcodes(kernel):
+    return HOPPER_OPCODES if "hopper_" in kernel else TENSOR_CORE_OPCODES
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_tensor_core_kernels_have_their_instructions_and_no_spill_or_note(architecture):
     kernels = emulator.kernel_ptx(architecture)
-    chosen = [
-        k for k, ptx in kernels.items() if short_name(k) in USEFUL_OPERATIONS or "mma." in ptx
-    ]
-    assert set(map(short_name, chosen)) == set(USEFUL_OPERATIONS)
+    names = {name for name in USEFUL_OPERATIONS if architecture == 90 or "hopper_" not in name}
+    chosen = [k for k, ptx in kernels.items() if short_name(k) in names or "mma." in ptx]
+    assert set(map(short_name, chosen)) == names
     codes = assemble_all(map(kernels.get, chosen), architecture)
     faults = {
-        kernel: (code.spilled_bytes, code.notes, TENSOR_CORE_OPCODES - code.opcodes)
+        kernel: (code.spilled_bytes, code.notes, wanted_opcodes(kernel) - code.opcodes)
         for kernel, code in zip(chosen, codes, strict=True)
     }
     assert {kernel: found for kernel, found in faults.items() if any(found)} == {}
+
+
+def test_hoppers_softmax_stays_between_its_two_waits():
+    """Only then does it run while P V does. Left alone, ptxas moves the second wait ahead of it."""
+    (ptx,) = (
+        ptx
+        for kernel, ptx in emulator.kernel_ptx(90).items()
+        if "hopper_forward" in kernel and "bfloat16Li128ELb0" in kernel
+    )
+    between_waits = re.findall(r"(?s)DEPBAR.LE gsb0, 0x1(.*?)DEPBAR", assemble(ptx, 90).listing)
+    assert [part.count("MUFU.EX2") >= 64 for part in between_waits] == [True]
 
 
 def hopper_ptx():

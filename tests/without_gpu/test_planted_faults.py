@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from faults import each_change
 
 import attnhead_ext as ah
 import emulator
@@ -15,15 +16,6 @@ from targets import assert_attention_accurate
 
 pytestmark = pytest.mark.emulated
 each_order = pytest.mark.parametrize("order", emulator.ORDERS)
-
-
-def each_change(ptx, pattern, replacement=""):
-    """The PTX with one match replaced, for each match."""
-    found = list(re.finditer(pattern, ptx))
-    assert found, f"the PTX has no {pattern}"
-    return [
-        ptx[: match.start()] + match.expand(replacement) + ptx[match.end() :] for match in found
-    ]
 
 
 @dataclass

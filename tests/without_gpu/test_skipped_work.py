@@ -13,12 +13,20 @@ from machine_code import short_name
 pytestmark = pytest.mark.emulated
 
 
-def tensor_work(attend, shape):
-    """The tensor-core operations of the fused forward kernel, and of the backward one."""
-    *inputs, grad = torch.randn(4, *shape, dtype=torch.bfloat16)
-    with emulator.emulating(80), emulator.counting() as launches:
-        value_and_gradients(attend, inputs, grad)
-    return torch.tensor([x.tensor_core_operations for x in launches if "fused_" in x.kernel])
+@pytest.fixture(params=[80, 90], ids=["sm80", "sm90"])
+def tensor_work(request):
+    """Counts the tensor-core operations of the fused forward kernel, and of the backward one."""
+
+    def count(attend, shape):
+        *inputs, grad = torch.randn(4, *shape, dtype=torch.bfloat16)
+        gpu = emulator.emulating(request.param, kernel=f"sm{request.param}")
+        with gpu, emulator.counting() as launches:
+            value_and_gradients(attend, inputs, grad)
+        return torch.tensor(
+            [x.tensor_core_operations for x in launches if x.tensor_core_operations]
+        )
+
+    return count
 
 
 def full_work(tokens):
@@ -30,31 +38,31 @@ def eight_documents(tokens):
     return torch.block_diag(*[torch.ones(tokens // 8, tokens // 8, dtype=torch.bool)] * 8)
 
 
-def test_a_window_of_256_keys_over_8192_tokens():
+def test_a_window_of_256_keys_over_8192_tokens(tensor_work):
     """Causal does no less than half of the full work."""
     work = tensor_work(partial(ah.attention, window=(255, 0)), (8192, 64))
     assert (work <= 0.12 * full_work(8192) / 2).all()
 
 
 @pytest.mark.parametrize("kind", ["boolean", "bias"])
-def test_a_mask_of_8_documents(kind):
+def test_a_mask_of_8_documents(tensor_work, kind):
     mask = eight_documents(2048) if kind == "boolean" else eight_documents(2048).float().log()
     work = tensor_work(partial(ah.attention, mask=mask), (2048, 64))
     assert torch.equal(work, full_work(2048) // 8)
 
 
-def test_8_packed_sequences():
-    offsets = torch.arange(9) * 128
+def test_8_packed_sequences(tensor_work):
+    offsets = torch.arange(9) * 384
     attend = partial(ah.attention_packed, q_offsets=offsets, kv_offsets=offsets)
-    assert torch.equal(tensor_work(attend, (1024, 1, 64)), full_work(1024) // 8)
+    assert torch.equal(tensor_work(attend, (3072, 1, 64)), full_work(3072) // 8)
 
 
 @pytest.mark.parametrize(
-    "options", [{"mask": torch.arange(512) < 128}, {"kv_lengths": torch.tensor(128)}], ids=str
+    "options", [{"mask": torch.arange(1536) < 384}, {"kv_lengths": torch.tensor(384)}], ids=str
 )
-def test_a_quarter_of_the_keys(options):
-    work = tensor_work(partial(ah.attention, **options), (512, 64))
-    assert torch.equal(work, full_work(512) // 4)
+def test_a_quarter_of_the_keys(tensor_work, options):
+    work = tensor_work(partial(ah.attention, **options), (1536, 64))
+    assert torch.equal(work, full_work(1536) // 4)
 
 
 def test_the_staged_kernels_skip_hidden_cells_too():

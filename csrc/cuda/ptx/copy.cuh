@@ -22,4 +22,12 @@ __device__ __forceinline__ void add_to(float* sum, float value) {
                : "memory");
 }
 
+// From sm_90 on. `sums` is 16-byte aligned.
+__device__ __forceinline__ void add_four_to(float* sums, const float* values) {
+  asm volatile(
+      "red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(sums)),
+      "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+      : "memory");
+}
+
 }  // namespace attnhead::cuda::ptx

@@ -12,6 +12,14 @@ constexpr bool kHasTensorCores = false;
 constexpr bool kHasTensorCores = true;
 #endif
 
+// The same for barrier.cuh, tensor_copy.cuh and warpgroup.cuh, which only sm_90a has in full.
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#pragma nv_diag_suppress declared_but_not_referenced
+constexpr bool kHasWarpgroups = false;
+#else
+constexpr bool kHasWarpgroups = true;
+#endif
+
 // threadIdx.x, read anew at each call. What is computed from it then stays inside a loop, and does
 // not hold registers throughout it.
 __device__ __forceinline__ unsigned fresh_thread_index() {

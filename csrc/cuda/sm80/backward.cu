@@ -1,26 +1,12 @@
-// Fused attention, backward. With P the pattern and delta = rowsum(dO * O) - dlse:
-//   dS = P * (dO V^T - delta),  dQ = scale dS K,  dK = scale dS^T Q,  dV = P^T dO.
+// Fused attention, backward: dQ = scale dS K,  dK = scale dS^T Q,  dV = P^T dO.
 // A block owns one tile of keys and keeps its dK and dV in registers. It walks over the queries
 // that see them, in every head of the group, and adds its part of dQ to the workspace.
-#include "cuda/sm80/backward_workspace.cuh"
-#include "cuda/tile/dropout.cuh"
+#include "cuda/fused/kernels.h"
+#include "cuda/fused/score_gradients.cuh"
 #include "cuda/tile/multiply.cuh"
 
 namespace attnhead::cuda::sm80 {
 namespace {
-
-struct BackwardHead : Head<float> {
-  Matrix grad_out, grad_mask;
-  Workspace workspace;
-  int first_row;  // of the sequence's queries, in the workspace
-
-  __device__ BackwardHead(const AttentionBackwardParams& p, const Sequence& sequence, int head)
-      : Head(p, sequence, head),
-        grad_out(sequence.per_query(p.grad_out, head)),
-        grad_mask(p.grad_mask.matrix(sequence.batch, head)),
-        workspace(p.workspace.matrix(sequence.batch, head)),
-        first_row(sequence.query_rows.begin) {}
-};
 
 template <typename V, int Queries, int Keys, int Warps>
 struct BackwardTiles {
@@ -63,80 +49,21 @@ __device__ __forceinline__ void start_query_loads(typename Tiles::Shared& shared
   start_load<Tiles::kThreads>(shared.q, head.q, query);
   start_load<Tiles::kThreads>(shared.grad_out, head.grad_out, query);
   if (const int row = ptx::fresh_thread_index(); row < Tiles::kQueries) {
-    ptx::copy_async(ptx::shared_address(shared.terms + row),
-                    head.workspace.terms(head.first_row + query + row), query + row < head.q.rows);
+    start_terms_load(shared.terms[row], head, query + row);
   }
-}
-
-template <typename Tile>
-__device__ __forceinline__ void add_to_grad_mask(Tile& grad, const BackwardHead& head, int query,
-                                                 int key) {
-  const Matrix own = head.grad_mask.block({query + Tile::row(0), head.q.rows},
-                                          {key + Tile::column(0), head.k.rows});
-  grad.for_each([&](float value, int i, int j) {
-    const int row = Tile::row_step(i), column = Tile::column_step(j);
-    if (row < own.rows && column < own.columns) ptx::add_to(&own.at<float>(row, column), value);
-  });
 }
 
 // Leaves P, after dropout, and dS in shared memory.
 template <typename V, typename Tiles>
 __device__ __forceinline__ void score_gradients(typename Tiles::Shared& shared,
                                                 const AttentionBackwardParams& p, int query) {
-  using T = typename V::Element;
-  using Scores = typename Tiles::Scores;
-  const BackwardHead& head = shared.head;
-  const int key = shared.place.rows.begin;
-  Scores pattern;
+  typename Tiles::Scores pattern, grad;
+  ScoreGradients<V, typename Tiles::Scores> tile{p, shared.head, shared.terms, query,
+                                                 shared.place.rows.begin};
   multiply_onto(pattern, operand(shared.q), transposed(shared.k));
-  // Soft-capping's derivatives wait in the place of dS, for want of registers.
-  V::Score::apply(pattern, shared.for_mask, p, head, {query, query + Tiles::kQueries}, key, [&] {
-    pattern.for_each_pair(shared.grad_scores, [](float first, float second, unsigned& pair) {
-      pair = ptx::pack_pair<T>(cap_derivative(first), cap_derivative(second));
-    });
-  });
-  const RowTerms* terms = shared.terms + Scores::row(0);
-  pattern.for_each([&](float& score, int i, int) {
-    const RowTerms& row = terms[Scores::row_step(i)];
-    // A bias can make a padding row's scores so large that their weight would be inf * 0.
-    const float shift = V::kGeneral && row.normalizer == 0 ? INFINITY : row.shift;
-    score = V::Score::exp(score - shift) * row.normalizer;
-  });
-
-  Scores grad;
-  if constexpr (V::kGeneral) {
-    const KeptWeights<Scores> kept(p, head.dropout, query, key);
-    Scores dropped = pattern;
-    kept.drop(dropped);
-    dropped.round_into(shared.pattern);
-    multiply_onto(grad, operand(shared.grad_out), transposed(shared.v));
-    kept.drop(grad);
-    grad.scale(p.dropout_factor);
-  } else {
-    pattern.round_into(shared.pattern);
-    multiply_onto(grad, operand(shared.grad_out), transposed(shared.v));
-  }
-  grad.for_each([&](float& value, int i, int j) {
-    value = pattern.values[i][j] * (value - terms[Scores::row_step(i)].delta);
-  });
-  if (V::kGeneral && p.grad_mask.present()) add_to_grad_mask(grad, head, query, key);
-  if (V::kGeneral && p.softcap != 0) {
-    grad.for_each_pair(shared.grad_scores, [](float& first, float& second, unsigned pair) {
-      first *= widen_half<T>(pair, 0), second *= widen_half<T>(pair, 1);
-    });
-  }
-  grad.round_into(shared.grad_scores);
-}
-
-template <int Dim, typename Tile>
-__device__ __forceinline__ void add_to_grad_q(Tile& part, const BackwardHead& head, int query) {
-  const int rows = head.q.rows - query - Tile::row(0);
-  float* first = head.workspace.grad_q(head.first_row + query + Tile::row(0), Tile::column(0), Dim);
-  part.for_each([=](float value, int i, int j) {
-    if (Tile::row_step(i) >= rows) return;
-    ptx::add_to(first + Workspace::grad_q_step(Tile::row_step(i), Tile::column_step(j), Dim),
-                value);
-  });
+  tile.to_pattern(pattern, shared.for_mask, shared.pattern, shared.grad_scores, [] {});
+  multiply_onto(grad, operand(shared.grad_out), transposed(shared.v));
+  tile.to_gradient(grad, pattern, shared.grad_scores);
 }
 
 template <typename V, typename Tiles>
@@ -177,7 +104,7 @@ __global__ __launch_bounds__(Tiles::kThreads,
         start_query_loads<Tiles>(shared, next);
         typename Tiles::PerQuery grad_q;
         multiply_onto(grad_q, operand(shared.grad_scores), operand(shared.k));
-        add_to_grad_q<V::kDim>(grad_q, head, query);
+        add_to_grad_q<false>(grad_q, head, query);
       }
       finish_loads();  // K and V are still on their way if the loop never ran
     }
@@ -193,49 +120,21 @@ __global__ __launch_bounds__(Tiles::kThreads,
 }
 
 template <typename V, typename Tiles>
-void launch_backward(const Backend& backend, const AttentionBackwardParams& p) {
-  using T = typename V::Element;
-  // The small kernels take a packed call's rows as they lie.
-  AttentionBackwardParams by_row = p;
-  if (p.query_spans.present()) by_row.q.batches = 1;
-  const int64_t row_blocks = row_tile_count(by_row.q, kQueriesPerBlock);
-  launch(backend, prepare_rows<T>, row_blocks, kRowKernelThreads, 0, by_row);
+void launch_tiles(const Backend& backend, const AttentionBackwardParams& p) {
   launch(backend, fused_backward<V, Tiles>, TileGrid(p, TileGrid::kKeys, Tiles::kKeys).count(),
          Tiles::kThreads, sizeof(typename Tiles::Shared), p);
-  launch(backend, write_grad_q<T>, row_blocks, kRowKernelThreads, 0, by_row);
-}
-
-void require_workspace(const AttentionBackwardParams& p) {
-  const auto [rows, columns] = Backend::workspace_shape(p.q.rows, p.q.columns, p.v.columns);
-  const Tensor& given = p.workspace;
-  if (given.dtype != DType::kFloat32 || given.heads != p.q.heads || given.rows != rows ||
-      given.columns != columns || given.column_stride != 4 || given.row_stride != 4 * columns) {
-    throw std::invalid_argument("workspace must be contiguous float32 of workspace_shape");
-  }
 }
 
 }  // namespace
-}  // namespace attnhead::cuda::sm80
 
-namespace attnhead::cuda {
-
-std::pair<int, int> Backend::workspace_shape(int queries, int dim, int value_dim) {
-  return {round_up(queries, sm80::Workspace::kRowPadding),
-          sm80::Workspace::kTermColumns + sm80::dim_bucket(dim, value_dim)};
-}
-
-void Backend::run(const AttentionBackwardParams& p) const {
-  sm80::require_workspace(p);
-  sm80::require_chunked({p.out, p.grad_out, p.grad_q, p.grad_k, p.grad_v});
-  sm80::with_variant(*this, p, [&](auto variant) {
+void launch_backward(const Backend& backend, const AttentionBackwardParams& p) {
+  with_variant(p, [&](auto variant) {
     using V = decltype(variant);
-    static_assert(sizeof(typename sm80::CompactTiles<V>::Shared) <= 99 * 1024);
-    if (int{sizeof(typename sm80::RoomyTiles<V>::Shared)} <= shared_bytes_per_block()) {
-      sm80::launch_backward<V, sm80::RoomyTiles<V>>(*this, p);
-    } else {
-      sm80::launch_backward<V, sm80::CompactTiles<V>>(*this, p);
-    }
+    static_assert(sizeof(typename CompactTiles<V>::Shared) <= 99 * 1024);
+    const bool roomy =
+        int{sizeof(typename RoomyTiles<V>::Shared)} <= backend.shared_bytes_per_block();
+    (roomy ? launch_tiles<V, RoomyTiles<V>> : launch_tiles<V, CompactTiles<V>>)(backend, p);
   });
 }
 
-}  // namespace attnhead::cuda
+}  // namespace attnhead::cuda::sm80

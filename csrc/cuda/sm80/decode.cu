@@ -1,8 +1,9 @@
 // Attention for a few queries over a long cache. A block is one DecodeTask, and a second kernel
 // joins the splits.
 #include "common/decode_task.h"
+#include "cuda/fused/kernels.h"
+#include "cuda/fused/variant.cuh"
 #include "cuda/logit.cuh"
-#include "cuda/sm80/dispatch.cuh"
 #include "cuda/tile/multiply.cuh"
 #include "cuda/tile/online_softmax.cuh"
 
@@ -93,7 +94,7 @@ __global__ __launch_bounds__(kThreads) void decode(const DecodeParams p) {
       if (next != LiveTiles::kNone) start_load<kThreads>(shared.k, plan.k, next);
       if (!has_rows) continue;
       to_logits<T>(scores, p, plan.live, queries, key);
-      softmax.update(scores, out);
+      softmax.update(scores).rescale(out);
       multiply_onto(out, rounded<T>(scores), operand(shared.v));
     }
 
@@ -140,14 +141,15 @@ __global__ __launch_bounds__(kThreads) void merge_splits(const DecodeParams p) {
 }
 
 }  // namespace
-}  // namespace attnhead::cuda::sm80
 
-void attnhead::cuda::Backend::run(const DecodeParams& p) const {
-  sm80::with_variant(*this, p, [&](auto variant) {
+void launch_decode(const Backend& backend, const DecodeParams& p) {
+  with_variant(p, [&](auto variant) {
     using T = typename decltype(variant)::Element;
     constexpr int kDim = decltype(variant)::kDim;
-    launch(*this, sm80::decode<T, kDim>, DecodeTask::count(p), sm80::kThreads,
-           sizeof(sm80::DecodeShared<T, kDim>), p);
-    launch(*this, sm80::merge_splits<T>, row_tile_count(p.q, 1), sm80::kThreads, 0, p);
+    launch(backend, decode<T, kDim>, DecodeTask::count(p), kThreads, sizeof(DecodeShared<T, kDim>),
+           p);
+    launch(backend, merge_splits<T>, row_tile_count(p.q, 1), kThreads, 0, p);
   });
 }
+
+}  // namespace attnhead::cuda::sm80

@@ -1,5 +1,7 @@
 // Fused attention, forward. A block owns one tile of queries and walks over the keys they see.
-#include "cuda/sm80/dispatch.cuh"
+#include "cuda/fused/finish_rows.cuh"
+#include "cuda/fused/kernels.h"
+#include "cuda/fused/variant.cuh"
 #include "cuda/tile/dropout.cuh"
 #include "cuda/tile/multiply.cuh"
 #include "cuda/tile/online_softmax.cuh"
@@ -28,24 +30,6 @@ struct ForwardTiles {
   };
   static_assert(sizeof(Shared) <= 99 * 1024, "sm_86 and sm_89 have no more");
 };
-
-// Normalizes `out`, and writes each row's lse and state.
-template <typename Score, typename Softmax, typename Out>
-__device__ __forceinline__ void finish_rows(const Softmax& softmax, Out& out, float sink,
-                                            const AttentionParams& p, const Place& place) {
-  const Matrix state = place.sequence.per_query(p.row_state, place.head);
-  const Matrix lse = place.sequence.per_query(p.lse, place.head);
-  softmax.for_each_row([&](int i, float max, float sum) {
-    const auto row = finish_row(max, sum, sink / Score::kUnit, Score::exp);
-    const float normalizer = row.normalizer * p.dropout_factor;
-#pragma unroll
-    for (float& value : out.values[i]) value *= normalizer;
-    const int query = place.rows.begin + Out::row(i);
-    if (Out::column(0) != 0 || query >= place.rows.end) return;
-    if (state.present()) state.at<float>(query, 0) = row.shift, state.at<float>(query, 1) = row.sum;
-    if (lse.present()) lse.at<float>(query, 0) = row.shift * Score::kUnit + logf(row.sum);
-  });
-}
 
 template <typename V, typename Tiles = ForwardTiles<V>>
 __global__ __launch_bounds__(Tiles::kThreads) void fused_forward(const AttentionParams p) {
@@ -82,9 +66,9 @@ __global__ __launch_bounds__(Tiles::kThreads) void fused_forward(const Attention
       finish_loads();
       if (next != head.kNone) start_load<kThreads>(shared.k, head.k, next);
       V::Score::apply(scores, shared.for_mask, p, head, place.rows, key);
-      softmax.update(scores, out);
+      softmax.update(scores).rescale(out);
       if constexpr (V::kGeneral) {
-        KeptWeights<typename Tiles::Scores>(p, head.dropout, place.rows.begin, key).drop(scores);
+        KeptWeights<typename Tiles::Scores>(p, head.dropout, place.rows.begin, key).drop(p, scores);
       }
       multiply_onto(out, rounded<typename V::Element>(scores), operand(shared.v));
     }
@@ -98,14 +82,14 @@ __global__ __launch_bounds__(Tiles::kThreads) void fused_forward(const Attention
 }
 
 }  // namespace
-}  // namespace attnhead::cuda::sm80
 
-void attnhead::cuda::Backend::run(const AttentionParams& p) const {
-  sm80::require_chunked({p.out});
-  sm80::with_variant(*this, p, [&](auto variant) {
-    using Tiles = sm80::ForwardTiles<decltype(variant)>;
-    launch(*this, sm80::fused_forward<decltype(variant)>,
+void launch_forward(const Backend& backend, const AttentionParams& p) {
+  with_variant(p, [&](auto variant) {
+    using Tiles = ForwardTiles<decltype(variant)>;
+    launch(backend, fused_forward<decltype(variant)>,
            TileGrid(p, TileGrid::kQueries, Tiles::kQueries).count(), Tiles::kThreads,
            sizeof(typename Tiles::Shared), p);
   });
 }
+
+}  // namespace attnhead::cuda::sm80

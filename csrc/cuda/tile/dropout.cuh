@@ -1,6 +1,8 @@
 // Dropout on a tile in registers.
 #pragma once
 
+#include <type_traits>
+
 #include "common/dropout.h"
 #include "common/head.h"
 
@@ -26,31 +28,35 @@ __device__ __forceinline__ unsigned kept_from(const Dropout& dropout, int query,
 template <typename Tile>
 class KeptWeights {
   static constexpr int kPerDraw = smaller(Tile::kThreadColumns, 8);
-  static_assert(Tile::kThreadRows * Tile::kThreadColumns <= 32);
+  static constexpr int kCount = Tile::kThreadRows * Tile::kThreadColumns;
+  using Bits = std::conditional_t<kCount <= 32, uint32_t, uint64_t>;
+  static_assert(kCount <= 64);
 
  public:
+  KeptWeights() = default;
+
   __device__ __forceinline__ KeptWeights(const Problem& p, const Dropout& dropout, int query,
-                                         int key)
-      : drops_(p.seeds.present()) {
-    if (!drops_) return;
-#pragma unroll
-    for (int bit = 0; bit < Tile::kThreadRows * Tile::kThreadColumns; bit += kPerDraw) {
-      const unsigned some = kept_from(dropout, query + Tile::row(bit / Tile::kThreadColumns),
-                                      key + Tile::column(bit % Tile::kThreadColumns));
-      kept_ |= some % (1 << kPerDraw) << bit;
+                                         int key) {
+    if (!p.seeds.present()) return;
+    const auto corner = Tile::fresh_corner();
+    query += corner.row, key += corner.column;
+#pragma unroll 2  // more draws at once would spill
+    for (unsigned bit = 0; bit < kCount; bit += kPerDraw) {
+      const unsigned some = kept_from(dropout, query + Tile::row_step(bit / Tile::kThreadColumns),
+                                      key + Tile::column_step(bit % Tile::kThreadColumns));
+      kept_ |= Bits{some % (1 << kPerDraw)} << bit;
     }
   }
 
-  __device__ __forceinline__ void drop(Tile& tile) const {
-    if (!drops_) return;
+  __device__ __forceinline__ void drop(const Problem& p, Tile& tile) const {
+    if (!p.seeds.present()) return;
     tile.for_each([&](float& value, int i, int j) {
       value = kept_ >> (i * Tile::kThreadColumns + j) & 1 ? value : 0;
     });
   }
 
  private:
-  const bool drops_;
-  unsigned kept_ = 0;
+  Bits kept_ = 0;
 };
 
 }  // namespace attnhead::cuda

@@ -2,23 +2,9 @@
 #pragma once
 
 #include "common/score.h"
-#include "cuda/tile/register_tile.cuh"
+#include "cuda/tile/warp_stage.cuh"
 
 namespace attnhead::cuda {
-
-// A warp's room for 8 rows of 64 bytes. A dense mask comes in 16 bytes a lane, and leaves here in
-// the pairs that a RegisterTile wants.
-struct alignas(128) MaskStage {
-  static constexpr int kRowBytes = 64;
-
-  char bytes[8 * kRowBytes];
-
-  // The swizzle avoids bank conflicts for pieces of every size.
-  template <typename Piece>
-  __device__ Piece& at(unsigned row, unsigned byte) {
-    return *reinterpret_cast<Piece*>(bytes + row * kRowBytes + (byte ^ 16 * (row & 2 | row / 4)));
-  }
-};
 
 template <typename Mask>
 struct alignas(2 * sizeof(Mask)) MaskPair {
@@ -30,54 +16,85 @@ __device__ __forceinline__ void mask_score(float& score, Mask value) {
   score = apply_mask(score, widen(value), std::is_same_v<Mask, uint8_t>);
 }
 
-template <typename Mask, typename Tile>
-__device__ __forceinline__ void mask_by_chunk(Tile& scores, const Matrix& mask, MaskStage& stage) {
-  constexpr int kSize = sizeof(Mask), kBytes = Tile::kWarpColumns * kSize;
-  constexpr int kSpans = ceil_div(kBytes, MaskStage::kRowBytes);
-  constexpr int kSpanValues = Tile::kThreadColumns / kSpans;
-  const unsigned row = Tile::lane_row(), quarter = Tile::lane_column() / 2;
+// Applies one span of a row's keys, which lies in the stage. Call it for each of their values.
+template <typename Mask, int SpanValues, typename Tile>
+__device__ __forceinline__ void mask_from_stage(Tile& scores, int i, int j, WarpStage& stage,
+                                                unsigned lane) {
+  if (j % 2) return;
+  const unsigned column = lane % 4 * 2 + Tile::column_step(j % SpanValues);
+  const auto pair = stage.at<MaskPair<Mask>>(lane / 4, column * sizeof(Mask));
+  mask_score(scores.values[i][j], pair.first);
+  mask_score(scores.values[i][j + 1], pair.second);
+}
 
-  uint4 chunks[Tile::kThreadRows][kSpans] = {};
+// A span is as many of a row's keys as fit the stage.
+template <typename Mask, typename Tile>
+constexpr int kSpansOf = ceil_div<int>(Tile::kWarpColumns * sizeof(Mask), WarpStage::kRowBytes);
+
+template <typename Mask, typename Tile>
+__device__ __forceinline__ void mask_by_chunk(Tile& scores, const Matrix& mask, WarpStage& stage) {
+  constexpr int kBytes = Tile::kWarpColumns * sizeof(Mask), kSpans = kSpansOf<Mask, Tile>;
+  constexpr int kSpanValues = Tile::kThreadColumns / kSpans;
+  constexpr int kInFlight = smaller(Tile::kThreadRows * kSpans, 4);  // more would spill
+  const unsigned lane = ptx::fresh_thread_index() % kWarpSize, row = lane / 4, quarter = lane % 4;
+
+  uint4 chunks[kInFlight];
+  const auto load_from = [&](int first_piece) {
 #pragma unroll
-  for (int i = 0; i < Tile::kThreadRows; ++i) {
-    const int down = row + Tile::row_step(i);
-    const char* start = in_global_memory(mask.data + down * mask.row_stride + 16 * quarter);
-#pragma unroll
-    for (int span = 0; span < kSpans; ++span) {
+    for (int piece = first_piece; piece < first_piece + kInFlight; ++piece) {
+      const int down = row + Tile::row_step(piece / kSpans);
+      const char* start = in_global_memory(mask.data + down * mask.row_stride + 16 * quarter);
+      chunks[piece % kInFlight] = {};
       if (down >= mask.rows || 16 * quarter >= kBytes) continue;
-      chunks[i][span] = *reinterpret_cast<const uint4*>(start + span * MaskStage::kRowBytes);
+      chunks[piece % kInFlight] =
+          *reinterpret_cast<const uint4*>(start + piece % kSpans * WarpStage::kRowBytes);
     }
-  }
-  scores.for_each([&](float& score, int i, int j) {
+  };
+  scores.for_each([&](float, int i, int j) {
     if (j % kSpanValues == 0) {
+      const int piece = i * kSpans + j / kSpanValues;
+      if (piece % kInFlight == 0) load_from(piece);
       __syncwarp();
-      stage.at<uint4>(row, 16 * quarter) = chunks[i][j / kSpanValues];
+      stage.at<uint4>(row, 16 * quarter) = chunks[piece % kInFlight];
       __syncwarp();
     }
-    if (j % 2) return;
-    const unsigned column = 2 * quarter + Tile::column_step(j % kSpanValues);
-    const auto pair = stage.at<MaskPair<Mask>>(row, column * kSize);
-    mask_score(score, pair.first);
-    mask_score(scores.values[i][j + 1], pair.second);
+    mask_from_stage<Mask, kSpanValues>(scores, i, j, stage, lane);
   });
 }
 
+// For any strides and alignment, and for the last keys.
 template <typename Mask, typename Tile>
-__device__ __forceinline__ void mask_by_element(Tile& scores, const Matrix& mask) {
-  const Matrix own = mask.block({Tile::lane_row(), mask.rows}, {Tile::lane_column(), mask.columns});
-  scores.for_each([&](float& score, int i, int j) {
-    const int row = Tile::row_step(i), column = Tile::column_step(j);
-    mask_score(score, row < own.rows && column < own.columns ? own.at<Mask>(row, column) : Mask{});
+__device__ __forceinline__ void mask_by_element(Tile& scores, const Matrix& mask,
+                                                WarpStage& stage) {
+  constexpr int kSpanValues = Tile::kThreadColumns / kSpansOf<Mask, Tile>;
+  unsigned lane = 0;
+  scores.for_each([&](float, int i, int j) {
+    if (j % kSpanValues == 0) {
+      // Read anew, so that the spans' addresses do not all take registers at once.
+      lane = ptx::fresh_thread_index() % kWarpSize;
+      const unsigned row = lane / 4;
+      const int query = Tile::row_step(i) + row, key = Tile::column_step(j) + lane % 4;
+      const int keys_left = query < mask.rows ? mask.columns - key : 0;
+      char* address = mask.address(query, key);
+      __syncwarp();
+#pragma unroll
+      for (int step = 0; step < 4 * kSpanValues; step += 4, address += 4 * mask.column_stride) {
+        stage.at<Mask>(row, (lane % 4 + step) * sizeof(Mask)) =
+            step < keys_left ? *reinterpret_cast<Mask*>(in_global_memory(address)) : Mask{};
+      }
+      __syncwarp();
+    }
+    mask_from_stage<Mask, kSpanValues>(scores, i, j, stage, lane);
   });
 }
 
 // `mask` starts at this warp's first score, and runs to the last query and key.
 template <typename Mask, typename Tile>
-__device__ __forceinline__ void mask_tile(Tile& scores, const Matrix& mask, MaskStage& stage) {
+__device__ __forceinline__ void mask_tile(Tile& scores, const Matrix& mask, WarpStage& stage) {
   if (has_aligned_rows(mask, sizeof(Mask)) && mask.columns >= Tile::kWarpColumns) {
     mask_by_chunk<Mask>(scores, mask, stage);
   } else {
-    mask_by_element<Mask>(scores, mask);
+    mask_by_element<Mask>(scores, mask, stage);
   }
 }
 

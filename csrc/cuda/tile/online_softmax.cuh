@@ -17,23 +17,32 @@ class OnlineSoftmax {
     for (int i = 0; i < kRows; ++i) max_[i] = -INFINITY, sum_[i] = 0;
   }
 
-  // Turns scores into weights, and brings `out` and the sums to the new maximum.
-  template <typename Out>
-  __device__ __forceinline__ void update(Scores& scores, Out& out) {
+  // What brings each row's earlier sums to its new maximum.
+  struct Shrink {
+    float row[kRows];
+
+    template <typename Out>
+    __device__ __forceinline__ void rescale(Out& out) const {
+      out.for_each([&](float& value, int i, int) { value *= row[i]; });
+    }
+  };
+
+  // Turns scores into weights.
+  __device__ __forceinline__ Shrink update(Scores& scores) {
+    Shrink shrink;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       float new_max = max_[i];
 #pragma unroll
       for (const float score : scores.values[i]) new_max = fmaxf(new_max, score);
       new_max = max_over_lanes<Scores::kLanesPerRow>(new_max);
-      const float shift = softmax_shift(new_max), shrink = Scorer::exp(max_[i] - shift);
+      const float shift = softmax_shift(new_max);
+      sum_[i] *= shrink.row[i] = Scorer::exp(max_[i] - shift);
       max_[i] = new_max;
-      sum_[i] *= shrink;
-#pragma unroll
-      for (float& value : out.values[i]) value *= shrink;
 #pragma unroll
       for (float& score : scores.values[i]) sum_[i] += score = Scorer::exp(score - shift);
     }
+    return shrink;
   }
 
   // Calls action(i, the maximum of this thread's row i, its sum).

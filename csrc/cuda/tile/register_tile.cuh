@@ -1,4 +1,4 @@
-// A float32 tile spread over a block's registers, in the layout that mma.sync accumulates in.
+// A float32 tile spread over a block's registers, in the layout that mma.sync and wgmma add up in.
 #pragma once
 
 #include "cuda/ptx/math.cuh"
@@ -7,11 +7,12 @@
 
 namespace attnhead::cuda {
 
-// The warps form a WarpsDown x WarpsAcross grid. In its warp's part, a thread holds every eighth
-// row, and two neighbouring columns out of every eight. Four lanes share a row.
+// The warps form a WarpsDown x WarpsAcross grid, numbered down its columns as wgmma wants. In its
+// warp's part, a thread holds every eighth row, and two neighbouring columns out of every eight.
+// Four lanes share a row.
 template <int Rows, int Columns, int WarpsDown, int WarpsAcross>
 struct RegisterTile {
-  static constexpr int kColumns = Columns;
+  static constexpr int kRows = Rows, kColumns = Columns;
   static constexpr int kWarpRows = Rows / WarpsDown, kWarpColumns = Columns / WarpsAcross;
   static constexpr int kThreadRows = kWarpRows / 8, kThreadColumns = kWarpColumns / 4;
   static constexpr int kLanesPerRow = 4;
@@ -22,9 +23,11 @@ struct RegisterTile {
 
   float values[kThreadRows][kThreadColumns] = {};
 
-  __device__ static int warp_row() { return threadIdx.x / kWarpSize / WarpsAcross * kWarpRows; }
-  __device__ static int warp_column() {
-    return threadIdx.x / kWarpSize % WarpsAcross * kWarpColumns;
+  __device__ static int warp_row(unsigned warp = threadIdx.x / kWarpSize) {
+    return (WarpsAcross == 1 ? warp : warp % WarpsDown) * kWarpRows;
+  }
+  __device__ static int warp_column(unsigned warp = threadIdx.x / kWarpSize) {
+    return WarpsAcross == 1 ? 0 : warp / WarpsDown * kWarpColumns;
   }
 
   // Where this thread's first value lies in its warp's part.
@@ -36,6 +39,15 @@ struct RegisterTile {
   __device__ static constexpr int column_step(int j) { return j / 2 * 8 + j % 2; }
   __device__ static int row(int i) { return warp_row() + lane_row() + row_step(i); }
   __device__ static int column(int j) { return warp_column() + lane_column() + column_step(j); }
+
+  // row(0) and column(0), for code that is too seldom run to deserve registers throughout a loop.
+  struct Corner {
+    int row, column;
+  };
+  __device__ __forceinline__ static Corner fresh_corner() {
+    const unsigned thread = ptx::fresh_thread_index(), warp = thread / kWarpSize;
+    return {warp_row(warp) + int(thread / 4 % 8), warp_column(warp) + int(thread % 4 * 2)};
+  }
 
   // Calls action(values[i][j], i, j).
   template <typename Action>
@@ -52,8 +64,9 @@ struct RegisterTile {
   }
 
   // Calls action(two neighbouring values, their word in a shared tile of the same shape).
-  template <typename T, typename Action>
-  __device__ __forceinline__ void for_each_pair(SharedTile<T, Rows, Columns>& tile, Action action) {
+  template <typename Shared, typename Action>
+  __device__ __forceinline__ void for_each_pair(Shared& tile, Action action) {
+    static_assert(Shared::kRows == Rows && Shared::kColumns == Columns);
     const unsigned origin = tile.offset(row(0), column(0));
     for_each([&](float& value, int i, int j) {
       if (j % 2) return;
@@ -62,10 +75,10 @@ struct RegisterTile {
     });
   }
 
-  template <typename T>
-  __device__ __forceinline__ void round_into(SharedTile<T, Rows, Columns>& tile) {
+  template <typename Shared>
+  __device__ __forceinline__ void round_into(Shared& tile) {
     for_each_pair(tile, [](float first, float second, unsigned& pair) {
-      pair = ptx::pack_pair<T>(first, second);
+      pair = ptx::pack_pair<typename Shared::Element>(first, second);
     });
   }
 };

@@ -17,7 +17,7 @@ struct Scorer {
   // The shared memory that `apply` needs in a block of so many warps.
   struct Nothing {};
   template <int Warps>
-  using Shared = std::conditional_t<General, MaskStage[Warps], Nothing>;
+  using Shared = std::conditional_t<General, WarpStage[Warps], Nothing>;
 
   // `difference` is a logit minus its row's shift.
   __device__ static float exp(float difference) {
@@ -42,10 +42,11 @@ struct Scorer {
       multiply(scores, factor);
       if (p.slopes.present()) add_alibi(scores, head, queries.begin, key);
       if (head.summary.changes(queries, keys)) {
-        const Matrix mask = head.mask.block({queries.begin + Tile::warp_row(), head.q.rows},
-                                            {key + Tile::warp_column(), head.k.rows});
+        const unsigned warp = ptx::fresh_thread_index() / kWarpSize;
+        const Matrix mask = head.mask.block({queries.begin + Tile::warp_row(warp), head.q.rows},
+                                            {key + Tile::warp_column(warp), head.k.rows});
         with_mask_type<T>(p.mask.dtype, [&](auto type) {
-          mask_tile<decltype(type)>(scores, mask, stages[threadIdx.x / kWarpSize]);
+          mask_tile<decltype(type)>(scores, mask, stages[warp]);
         });
       }
     } else {
@@ -70,7 +71,8 @@ struct Scorer {
   __device__ __forceinline__ static void add_alibi(Tile& scores, const Head<float>& head, int query,
                                                    int key) {
     const float slope = head.slope;
-    const float first = key + Tile::column(0) - (head.visible.position + query + Tile::row(0));
+    const auto corner = Tile::fresh_corner();
+    const float first = key + corner.column - (head.visible.position + query + corner.row);
     scores.for_each([=](float& score, int i, int j) {
       const float distance = first + (Tile::column_step(j) - Tile::row_step(i));
       score = __fadd_rn(score, alibi_bias(slope, distance));
@@ -80,7 +82,9 @@ struct Scorer {
   template <typename Tile>
   __device__ __forceinline__ static void hide_unseen(Tile& scores, const Visible& visible,
                                                      Range queries, Range keys) {
-    const int query = queries.begin + Tile::row(0), key = keys.begin + Tile::column(0);
+    if (!visible.on_edge(queries, keys)) return;
+    const auto corner = Tile::fresh_corner();
+    const int query = queries.begin + corner.row, key = keys.begin + corner.column;
     if (visible.on_late_edge(queries, keys)) {
       scores.for_each([&](float& score, int i, int j) {
         const int end = visible.keys_seen_by(query + Tile::row_step(i)).end;

@@ -21,26 +21,31 @@ ATTNHEAD_INLINE bool is_chunked(const Matrix& matrix) {
   return has_aligned_rows(matrix, 2) && matrix.columns % kChunk == 0;
 }
 
-// Row-major, with each row's chunks permuted so that the same chunk of 8 rows in a row covers all
-// 32 banks.
-template <typename T, int Rows, int Columns>
-struct alignas(128) SharedTile {
+// Each row's chunks are permuted so that the same chunk of 8 rows in a row covers all 32 banks. The
+// tile is row-major, or `InPanels` of 64 columns. A panel is what TMA and wgmma call 128-byte
+// swizzle.
+template <typename T, int Rows, int Columns, bool InPanels = false>
+struct alignas(InPanels ? 1024 : 128) SharedTile {
   static_assert(sizeof(T) == 2 && Rows % 16 == 0 && (Columns == 32 || Columns % 64 == 0));
   using Element = T;
-  static constexpr int kRows = Rows, kColumns = Columns, kRowBytes = 2 * Columns;
+  static constexpr int kRows = Rows, kColumns = Columns;
+  static constexpr int kRowBytes = InPanels ? 128 : 2 * Columns;
+  static constexpr int kPanelBytes =
+      InPanels ? Rows * 128 : 128;  // from a column to the 64th after
 
-  char bytes[Rows * kRowBytes];
+  char bytes[2 * Rows * Columns];
 
   __device__ static unsigned offset(unsigned row, unsigned column) {
     const unsigned swizzle = Columns == 32 ? row / 2 % 4 : row % 8;
-    return row * kRowBytes + (2 * column ^ 16 * swizzle);
+    const unsigned panel = InPanels ? column / 64 : 0;
+    return panel * kPanelBytes + row * kRowBytes + (2 * (column - 64 * panel) ^ 16 * swizzle);
   }
 
   // offset(row + rows, column + columns), from offset(row, column). `rows` is a multiple of 8, and
   // `columns` shares no bit with `column`. With constant steps, this leaves the compiler only a
   // few distinct addresses to keep in registers.
   __device__ static unsigned moved(unsigned origin, int rows, int columns) {
-    return (origin ^ (columns % 64 * 2)) + rows * kRowBytes + columns / 64 * 128;
+    return (origin ^ (columns % 64 * 2)) + rows * kRowBytes + columns / 64 * kPanelBytes;
   }
 
   template <typename Piece>

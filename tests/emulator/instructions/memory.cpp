@@ -85,24 +85,45 @@ void store(Decoder& d) {
   });
 }
 
-// atom returns the old value, and red does not.
-template <bool Returns>
-void add_atomically(Decoder& d) {
-  d.require({"global", "add", "f32"});
-  d.emit([old = Returns ? d.slot(0) : Slot{}, address = d.address(Returns),
-          addend = d.slot(Returns + 1)](Warp& warp, LaneMask lanes) {
-    const Register to = access(warp, lanes, Space::kGlobal, address, sizeof(float), true);
+// The old value becomes 0 if it has reached the operand, and otherwise 1 more.
+void increment_atomically(Decoder& d) {
+  d.require({"u32"});
+  d.emit([old = d.slot(0), address = d.address(1), last = d.slot(2)](Warp& warp, LaneMask lanes) {
+    const Register to = access(warp, lanes, Space::kGlobal, address, sizeof(uint32_t), true);
     for_each_lane(lanes, [&](int lane) {
-      char* target = global_memory().locate(to[lane], sizeof(float));
-      std::atomic_ref sum(*reinterpret_cast<float*>(target));
-      const float before = sum.fetch_add(from_bits<float>(warp[addend][lane]));
-      if (Returns) warp[old][lane] = to_bits(before);
+      std::atomic_ref count(*reinterpret_cast<uint32_t*>(global_memory().locate(to[lane], 4)));
+      uint32_t before = count;
+      const uint32_t limit = warp[last][lane];
+      while (!count.compare_exchange_weak(before, before >= limit ? 0 : before + 1));
+      warp[old][lane] = before;
     });
   });
 }
 
-const Opcodes kOpcodes{
-    {"ld", load}, {"st", store}, {"atom", add_atomically<true>}, {"red", add_atomically<false>}};
+// atom returns the old values, and red does not. Each float of a vector is added by itself.
+template <bool Returns>
+void atomic(Decoder& d) {
+  d.require({"global"});
+  d.take("gpu"), d.take("relaxed");  // the defaults
+  if (Returns && d.take("inc")) return increment_atomically(d);
+  d.require({"add", "f32"});
+  const size_t count = d.take("v4") ? 4 : 1;
+  d.emit([old = Returns ? d.slots(0, count) : std::vector<Slot>{}, address = d.address(Returns),
+          addends = d.slots(Returns + 1, count)](Warp& warp, LaneMask lanes) {
+    const size_t size = addends.size() * sizeof(float);
+    const Register to = access(warp, lanes, Space::kGlobal, address, size, true);
+    for_each_lane(lanes, [&](int lane) {
+      float* sums = reinterpret_cast<float*>(global_memory().locate(to[lane], size));
+      for (size_t i = 0; i < addends.size(); ++i) {
+        const float before =
+            std::atomic_ref(sums[i]).fetch_add(from_bits<float>(warp[addends[i]][lane]));
+        if (Returns) warp[old[i]][lane] = to_bits(before);
+      }
+    });
+  });
+}
+
+const Opcodes kOpcodes{{"ld", load}, {"st", store}, {"atom", atomic<true>}, {"red", atomic<false>}};
 
 }  // namespace
 }  // namespace emulator

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "runtime/device.h"
+#include "runtime/tensor_map_encoder.h"
 
 namespace emulator {
 namespace {
@@ -89,7 +90,9 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int num
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* function) {
   return as_status([&] {
     *attributes = {};
-    attributes->ptxVersion = runtime().kernels.at(function).architecture_on(device());
+    const Kernel& kernel = runtime().kernels.at(function);
+    attributes->ptxVersion = kernel.architecture_on(device());
+    attributes->maxThreadsPerBlock = runtime().program_for(kernel, device()).syntax.max_threads;
   });
 }
 
@@ -99,6 +102,14 @@ cudaError_t cudaFuncSetAttribute(const void* function, cudaFuncAttribute attribu
       fail("unknown function attribute");
     if (size_t(value) > device().shared_bytes_per_block) fail("too much shared memory: ", value);
     runtime().kernels.at(function).opted_in_shared_bytes[&device()] = value;
+  });
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function, unsigned,
+                                             unsigned long long, cudaDriverEntryPointQueryResult*) {
+  return as_status([&] {
+    if (symbol != std::string_view("cuTensorMapEncodeTiled")) fail("unknown entry point ", symbol);
+    *function = reinterpret_cast<void*>(&encode_tensor_map);
   });
 }
 

@@ -1,13 +1,10 @@
 // Which compiled variant of the fused kernels serves a call.
 #pragma once
 
-#include <algorithm>
-#include <initializer_list>
-
 #include "cuda/launch.cuh"
 #include "cuda/tile/scores.cuh"
 
-namespace attnhead::cuda::sm80 {
+namespace attnhead::cuda {
 
 // Dims are padded with zeros, in shared memory, to the next of these.
 constexpr int dim_bucket(int dim, int value_dim) {
@@ -24,23 +21,9 @@ struct Variant {
   static constexpr bool kGeneral = General;
 };
 
-inline void require_chunked(std::initializer_list<Tensor> tensors) {
-  for (const Tensor& tensor : tensors) {
-    if (tensor.rows == 0 || tensor.columns == 0) continue;
-    if (!is_chunked(tensor) || (tensor.head_stride | tensor.batch_stride) % 16 != 0) {
-      throw std::invalid_argument("the fused kernels need rows of whole, aligned 16-byte chunks");
-    }
-  }
-}
-
 // Calls `action` with the Variant for `p`.
 template <typename Action>
-void with_variant(const Backend& backend, const Problem& p, Action action) {
-  if (!backend.has_tensor_cores() || !is_16_bit(p.q.dtype) ||
-      std::max(p.q.columns, p.v.columns) > kMaxFusedDim) {
-    throw std::invalid_argument("the fused kernels need sm_80, a 16-bit dtype and dims up to 256");
-  }
-  require_chunked({p.q, p.k, p.v});
+void with_variant(const Problem& p, Action action) {
   const bool general =
       p.mask.present() || p.softcap != 0 || p.slopes.present() || p.seeds.present();
   with_16_bit_type(p.q.dtype, [&](auto type) {
@@ -56,4 +39,4 @@ void with_variant(const Backend& backend, const Problem& p, Action action) {
   });
 }
 
-}  // namespace attnhead::cuda::sm80
+}  // namespace attnhead::cuda

@@ -1,0 +1,117 @@
+// What the backward kernels do between their products. With P the pattern and
+// delta = rowsum(dO * O) - dlse, the logits' gradient is P * (dO V^T - delta).
+#pragma once
+
+#include "cuda/fused/backward_workspace.cuh"
+#include "cuda/tile/dropout.cuh"
+
+namespace attnhead::cuda {
+
+struct BackwardHead : Head<float> {
+  Matrix grad_out, grad_mask;
+  Workspace workspace;
+  int first_row;  // of the sequence's queries, in the workspace
+
+  __device__ BackwardHead(const AttentionBackwardParams& p, const Sequence& sequence, int head)
+      : Head(p, sequence, head),
+        grad_out(sequence.per_query(p.grad_out, head)),
+        grad_mask(p.grad_mask.matrix(sequence.batch, head)),
+        workspace(p.workspace.matrix(sequence.batch, head)),
+        first_row(sequence.query_rows.begin) {}
+};
+
+// Past the last query, the terms are zero.
+__device__ __forceinline__ void start_terms_load(RowTerms& shared, const BackwardHead& head,
+                                                 int query) {
+  ptx::copy_async(ptx::shared_address(&shared), head.workspace.terms(head.first_row + query),
+                  query < head.q.rows);
+}
+
+template <typename Tile>
+__device__ __forceinline__ void add_to_grad_mask(Tile& grad, const BackwardHead& head, int query,
+                                                 int key) {
+  const auto corner = Tile::fresh_corner();
+  const Matrix own =
+      head.grad_mask.block({query + corner.row, head.q.rows}, {key + corner.column, head.k.rows});
+  grad.for_each([&](float value, int i, int j) {
+    const int row = Tile::row_step(i), column = Tile::column_step(j);
+    if (row < own.rows && column < own.columns) ptx::add_to(&own.at<float>(row, column), value);
+  });
+}
+
+// For the tile of scores that starts at `query` and `key`.
+template <typename V, typename Scores>
+struct ScoreGradients {
+  using T = typename V::Element;
+
+  const AttentionBackwardParams& p;
+  const BackwardHead& head;
+  const RowTerms* terms;  // of the tile's queries
+  const int query, key;
+  KeptWeights<Scores> kept = {};
+
+  // Q K^T becomes P, and `dropped` gets P after dropout. Soft-capping's derivatives wait in the
+  // place of dS, for want of registers, and `before_use` is called before they are put there.
+  template <typename Stages, typename Shared, typename BeforeUse>
+  __device__ __forceinline__ void to_pattern(Scores& scores, Stages& stages, Shared& dropped,
+                                             Shared& grad_scores, BeforeUse before_use) {
+    V::Score::apply(scores, stages, p, head, {query, query + Scores::kRows}, key, [&] {
+      before_use();
+      scores.for_each_pair(grad_scores, [](float first, float second, unsigned& pair) {
+        pair = ptx::pack_pair<T>(cap_derivative(first), cap_derivative(second));
+      });
+    });
+    scores.for_each([&](float& score, int i, int) {
+      // A bias can make a padding row's scores so large that their weight would be inf * 0.
+      const float shift = V::kGeneral && row(i).normalizer == 0 ? INFINITY : row(i).shift;
+      score = V::Score::exp(score - shift) * row(i).normalizer;
+    });
+    if constexpr (V::kGeneral) kept = {p, head.dropout, query, key};
+    Scores copy = scores;
+    if constexpr (V::kGeneral) kept.drop(p, copy);
+    copy.round_into(dropped);
+  }
+
+  // dO V^T becomes dS, which `grad_scores` gets.
+  template <typename Shared>
+  __device__ __forceinline__ void to_gradient(Scores& grad, const Scores& pattern,
+                                              Shared& grad_scores) const {
+    if constexpr (V::kGeneral) {
+      kept.drop(p, grad);
+      grad.scale(p.dropout_factor);
+    }
+    grad.for_each(
+        [&](float& value, int i, int j) { value = pattern.values[i][j] * (value - row(i).delta); });
+    if (V::kGeneral && p.grad_mask.present()) add_to_grad_mask(grad, head, query, key);
+    if (V::kGeneral && p.softcap != 0) {
+      grad.for_each_pair(grad_scores, [](float& first, float& second, unsigned pair) {
+        first *= widen_half<T>(pair, 0), second *= widen_half<T>(pair, 1);
+      });
+    }
+    grad.round_into(grad_scores);
+  }
+
+  __device__ const RowTerms& row(int i) const {
+    return (terms + Scores::row(0))[Scores::row_step(i)];
+  }
+};
+
+// Only sm_90 can add `ByFours`.
+template <bool ByFours, typename Tile>
+__device__ __forceinline__ void add_to_grad_q(Tile& part, const BackwardHead& head, int query) {
+  const int rows = head.q.rows - query - Tile::row(0);
+  float* first = head.workspace.grad_q<ByFours>(head.first_row + query + Tile::row(0),
+                                                Tile::column(0), Tile::kColumns);
+  part.for_each([&](float value, int i, int j) {
+    if (Tile::row_step(i) >= rows) return;
+    float* sum = first + Workspace::grad_q_step<ByFours>(Tile::row_step(i), Tile::column_step(j),
+                                                         Tile::kColumns);
+    if constexpr (ByFours) {
+      if (j % 4 == 0) ptx::add_four_to(sum, &part.values[i][j]);
+    } else {
+      ptx::add_to(sum, value);
+    }
+  });
+}
+
+}  // namespace attnhead::cuda

@@ -1,0 +1,75 @@
+// Every number that the Hopper kernels can be tuned by. The build takes the choice that the
+// variable ATTNHEAD_SM90_CHOICE names, and otherwise the first. None has been timed on a GPU.
+#pragma once
+
+#ifndef ATTNHEAD_SM90_CHOICE
+#define ATTNHEAD_SM90_CHOICE 0
+#endif
+
+namespace attnhead::cuda::sm90 {
+
+struct ForwardTuning {
+  int consumers;    // warpgroups, of 64 queries each
+  int registers;    // of each of their threads
+  int keys;         // in a tile
+  int stages;       // of K, and of V
+  bool overlap;     // softmax runs while the previous tile's P V does
+  bool take_turns;  // the warpgroups issue their products in a fixed order
+};
+
+// Backward has two consumer warpgroups.
+struct BackwardTuning {
+  int registers;      // of each of their threads
+  int queries, keys;  // in a tile
+  int stages;         // of Q and dO
+  bool overlap;       // P is computed while dO V^T is
+};
+
+struct Tuning {
+  ForwardTuning forward;
+  BackwardTuning backward;
+};
+
+// [choice][head dim up to 64, 128, 256][plain, general]. A general producer needs more registers,
+// to search the mask's summary.
+// clang-format off
+constexpr Tuning kTunings[][3][2] = {
+    // forward                            backward
+    {{{{2, 240, 128, 3, true,  true},  {240, 128, 128, 2, true}},
+      {{2, 232,  64, 4, true,  true},  {232, 128, 128, 2, false}}},
+     {{{2, 240, 128, 2, true,  true},  {240,  64, 128, 2, true}},
+      {{2, 232,  64, 3, true,  true},  {240,  64, 128, 2, false}}},
+     {{{2, 240,  64, 2, true,  true},  {240,  64,  64, 2, true}},
+      {{2, 232,  64, 2, false, true},  {240,  64,  64, 2, false}}}},
+
+    // More consumers or stages, and no order among the warpgroups.
+    {{{{3, 160, 128, 3, true,  false}, {240, 128, 128, 3, true}},
+      {{3, 160,  64, 3, false, false}, {232, 128, 128, 3, false}}},
+     {{{3, 160, 128, 2, false, false}, {240,  64, 128, 3, true}},
+      {{2, 232, 128, 2, false, false}, {240,  64, 128, 3, false}}},
+     {{{2, 240,  64, 2, true,  false}, {240,  64,  64, 2, true}},
+      {{2, 232,  64, 2, false, false}, {240,  64,  64, 2, false}}}},
+
+    // Three consumers in turn at dim 64, and less overlap elsewhere.
+    {{{{3, 160, 128, 2, true,  true},  {240, 128, 128, 2, false}},
+      {{2, 232, 128, 2, false, true},  {232, 128, 128, 2, false}}},
+     {{{2, 240, 128, 2, false, true},  {240,  64, 128, 2, false}},
+      {{2, 232,  64, 3, false, true},  {240,  64, 128, 2, false}}},
+     {{{2, 240,  64, 2, false, true},  {240,  64,  64, 2, false}},
+      {{2, 232,  64, 2, false, true},  {240,  64,  64, 2, false}}}},
+};
+// clang-format on
+
+// Heads are started in groups that read no more than this again and again, of an H100's 50 MB L2.
+constexpr long kCachedBytes = 24 << 20;
+
+// A thread of the producer's warpgroup keeps what the consumers leave of a block's 65,536
+// registers.
+constexpr int producer_registers(int consumers, int consumer_registers) {
+  return 512 / (consumers + 1) / 8 * 8 * (consumers + 1) - consumers * consumer_registers;
+}
+
+template <typename V>
+constexpr Tuning kTuning = kTunings[ATTNHEAD_SM90_CHOICE][V::kDim / 128][V::kGeneral];
+
+}  // namespace attnhead::cuda::sm90
