@@ -5,7 +5,7 @@ import math
 import os
 
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
 
 import attnhead_ext as ah
@@ -23,20 +23,23 @@ def search(examples):
         derandomize=True,
         deadline=None,
         database=None,
+        phases=[Phase.generate],
         suppress_health_check=quiet,
     )(given(data=st.data())(test))
 
 
 class Draw:
+    """Each example has its own stream of even draws. Hypothesis's own would stay close together."""
+
     def __init__(self, data, target):
-        self.data, self.target = data, target
-        torch.manual_seed(0)
+        self.random, self.target = data.draw(st.randoms(use_true_random=True)), target
+        torch.manual_seed(self.number(0, 2**32))
 
     def choice(self, *choices):
-        return self.data.draw(st.sampled_from(choices))
+        return self.random.choice(choices)
 
     def number(self, least, most):
-        return self.data.draw(st.integers(least, most))
+        return self.random.randint(least, most)
 
     def length(self):
         """Few enough to decode, next to the end of a tile, or anything."""
@@ -46,7 +49,9 @@ class Draw:
         return self.number(1, 8 if kind == "few" else 280)
 
     def laid_out(self, tensor):
-        return LAYOUTS[self.choice(*LAYOUTS)](tensor)
+        layout = self.choice(*LAYOUTS)
+        note(f"{list(tensor.shape)} {tensor.dtype}, {layout}")
+        return LAYOUTS[layout](tensor) if tensor.dim() > 2 else LAYOUTS[layout](tensor[None])[0]
 
     def mask(self, shape, dtype):
         shape = [self.choice(size, 1) for size in shape][self.number(0, len(shape) - 2) :]
@@ -79,7 +84,10 @@ class Draw:
             "sinks": lambda: 2 * self.target.randn(heads),
             "return_lse": lambda: True,
         }
-        return {name: make() for name, make in makers.items() if self.choice(False, True)}
+        share = self.choice(0.2, 0.5)
+        options = {name: make() for name, make in makers.items() if self.random.random() < share}
+        note(str({name: value for name, value in options.items() if name != "mask"}))
+        return options
 
 
 def draw_inputs(draw):

@@ -46,6 +46,12 @@ def test_values_and_gradients(target, dtype, dropout_p):
     assert_attention_accurate(ah.attention, inputs, dropout_p=dropout_p, causal=True)
 
 
+@each_dtype()
+def test_rows_with_one_key_add_no_rounding_error_to_the_gradients(target, dtype):
+    inputs = target.qkv(500, 1, 64, dtype, heads=(1, 1))
+    assert_attention_accurate(ah.attention, inputs, dropout_p=0.1)
+
+
 @pytest.mark.parametrize("dropout_p", [1e-6, 0.003, 0.1, 0.5, 0.97])
 def test_the_rate(dropout_p):
     """The smallest is a fifteenth of the step of 16 bits. Within 5 standard deviations."""

@@ -104,6 +104,13 @@ def test_a_bias_gets_its_gradient_in_its_own_shape(target, dtype, shape):
     assert_attention_accurate(ah.attention, inputs, mask=target.randn(*shape), **options)
 
 
+@fused_and_staged
+def test_a_bias_that_is_the_same_for_all_keys_gets_no_gradient(target, attend):
+    bias = target.randn(2, 1, 1).requires_grad_()
+    attend(*target.qkv(100, 200, 16, torch.bfloat16), bias).sum().backward()
+    assert not bias.grad.any()
+
+
 @one_dtype_per_kernel
 def test_one_query_of_many_heads_adds_to_one_long_row(target, dtype):
     inputs = target.qkv(3, 700, 8, dtype, heads=(4, 2), batch=[2])

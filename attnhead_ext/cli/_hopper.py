@@ -38,8 +38,9 @@ def trial(device: str, heads: int = 72, timed_shape: tuple[int, ...] = (4, 16, 2
     """Checks every variant on more tiles than a GPU has multiprocessors, and times one."""
     torch.manual_seed(0)
     for dtype in (torch.float16, torch.bfloat16):
-        for dim in (64, 128, 256):
-            q, grad = torch.randn(2, 2 * heads, 330, dim, device=device).to(dtype)
+        # Rows shorter than a box, and a box wholly past them, are for the driver to accept.
+        for dim in (8, 128, 136):
+            q, grad = torch.randn(2, 330, 2 * heads, dim, device=device).to(dtype).transpose(1, 2)
             k, v = torch.randn(2, heads, 600, dim, device=device).to(dtype)
             for mask in (None, torch.rand(330, 600, device=device) < 0.7):
                 pair = (

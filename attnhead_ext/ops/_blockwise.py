@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnhead_ext import _dropout
 from attnhead_ext.ops import _options
 from attnhead_ext.ops._backend import Backend
 from attnhead_ext.ops._problem import Backward, Gradients, Problem, Results
@@ -88,10 +87,9 @@ def forward(backend: Backend, problem: Problem, results: Results) -> None:
     out, lse, row_state = results
     if row_state is not None:
         row_state.zero_()  # backward takes each softmax again
-    factor = _dropout.factor(problem.dropout_p)
     for block, rows, _ in _blocks(backend, problem):
         pattern = block.pattern(block.scores(), _part(lse, rows))
-        block.sum_keys(pattern, block.problem.v, out[..., rows, :], factor)
+        block.sum_keys(pattern, block.problem.v, out[..., rows, :], 1.0)
         del pattern  # before the next block allocates its own
 
 
@@ -106,10 +104,10 @@ def _add_gradients(
     block: Block, given: Backward, sums: Gradients, rows: slice, keys: slice
 ) -> None:
     problem, (grad_q, grad_k, grad_v) = block.problem, sums
-    factor, grad_out = _dropout.factor(problem.dropout_p), given.grad_out[..., rows, :]
+    grad_out = given.grad_out[..., rows, :]
     grad_logits = None if given.grad_mask is None else block.new(problem.arithmetic).zero_()
     pattern, grad_scores = block.gradients(
-        block.pair_up(grad_out, problem.v, block.new(problem.arithmetic), factor),
+        block.pair_up(grad_out, problem.v, block.new(problem.arithmetic), 1.0),
         _part(given.grad_lse, rows),
         grad_logits,
         _part(given.delta, rows),
@@ -117,7 +115,7 @@ def _add_gradients(
     q = problem.q[..., block.queries, :]
     block.sum_keys(grad_scores, problem.k, grad_q[..., rows, :], problem.scale)
     block.sum_queries(grad_scores, q, grad_k[..., keys, :], problem.scale)
-    block.sum_queries(pattern, grad_out, grad_v[..., keys, :], factor)
+    block.sum_queries(pattern, grad_out, grad_v[..., keys, :], 1.0)
     if given.grad_mask is not None and grad_logits is not None:
         own = given.grad_mask if given.grad_mask.shape[-2] == 1 else given.grad_mask[..., rows, :]
         own += grad_logits.sum_to_size(own.shape)

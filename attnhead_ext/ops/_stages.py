@@ -132,13 +132,17 @@ class _Softmax(Kernel):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        ctx.mask_shape = None if inputs[1] is None else inputs[1].shape
         ctx.save_for_backward(output)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_scores = _SoftmaxBackward.call(*ctx.saved_tensors, grad)
-        # Autograd sums a broadcast mask's gradient to its shape.
-        return grad_scores, grad_scores if ctx.needs_input_grad[1] else None, None
+        if not ctx.needs_input_grad[1]:
+            return grad_scores, None, None
+        if ctx.mask_shape[-1] == 1:  # softmax ignores it, and a sum would give only rounding error
+            return grad_scores, grad_scores.new_zeros(ctx.mask_shape), None
+        return grad_scores, grad_scores, None  # autograd sums it to the mask's shape
 
 
 class _SoftmaxBackward(BackwardKernel):

@@ -57,9 +57,7 @@ void read_problem(Call& call, Problem& p, const pybind11::tuple& fields) {
   read_option_tensors(call, p, fields);
   p.scale = fields[12].cast<double>();
   p.softcap = fields[13].cast<double>();
-  const double dropout_p = std::clamp(fields[14].cast<double>(), 0.0, 1.0);
-  p.dropout_rate = dropout_p * 0x1p32;
-  p.dropout_factor = dropout_p < 1 ? 1 / (1 - dropout_p) : 0;
+  p.dropout_rate = std::clamp(fields[14].cast<double>(), 0.0, 1.0) * 0x1p32;
   p.causal = fields[15].cast<bool>();
   p.from_start = fields[16].cast<bool>();
   p.left = fields[17].cast<int>();

@@ -70,8 +70,7 @@ struct Problem {
 
   double scale;
   double softcap;         // 0 for none
-  uint64_t dropout_rate;  // in units of 2^-32
-  double dropout_factor;  // for the kept weights
+  uint64_t dropout_rate;  // in units of 2^-32; the kernels do not scale the kept weights
   bool causal;
   bool from_start;  // query i sits at key i, and not the last query at the last key
   int left, right, keep_first;
@@ -112,12 +111,12 @@ struct BlockParams : Problem {
 
 struct BlockWeightsParams : BlockParams {
   Tensor scores;   // A [heads, queries, keys]: scale * Q K^T
-  Tensor pattern;  // T [heads, queries, keys], after dropout, less its factor of 1 / (1 - p)
+  Tensor pattern;  // T [heads, queries, keys], after dropout
   Tensor lse;      // absent, or A [heads, queries]
 };
 
 struct BlockGradientsParams : BlockWeightsParams {
-  Tensor grad_pattern;     // A [heads, queries, keys]: dO V^T / (1 - p)
+  Tensor grad_pattern;     // A [heads, queries, keys]: dO V^T
   Tensor grad_scores;      // T [heads, queries, keys]
   Tensor grad_logits;      // absent, or A [heads, queries, keys]: the gradient of an added bias
   Tensor grad_lse, delta;  // each absent, or A [heads, queries]

@@ -96,7 +96,7 @@ class ForwardWorker {
       });
     }
 
-    finish(state, out, head.sink, p_.dropout_factor);
+    finish(state, out, head.sink);
     unpack(out, mine(p_.out).transposed());
     if (p_.row_state.present()) unpack(state, mine(p_.row_state).transposed());
     if (p_.lse.present()) write_lse(state, mine(p_.lse));
@@ -110,12 +110,12 @@ class ForwardWorker {
     keys_ahead_.expect({head.k.slice_rows(keys), head.v.slice_rows(keys)});
   }
 
-  static void finish(const Tile<A> state, const Tile<A> out, A sink, A factor) {
+  static void finish(const Tile<A> state, const Tile<A> out, A sink) {
     for (int query = 0; query < out.columns; query += kLanes<A>) {
       Vector<A>&shift = state.vector(kShiftRow, query), &sum = state.vector(kSumRow, query);
       const auto row = finish_row(shift, sum, broadcast(sink), Exp<A>{});
       shift = row.shift, sum = row.sum;
-      const Vector<A> normalizer = row.normalizer * factor;
+      const Vector<A> normalizer = row.normalizer;
 #pragma GCC unroll 4
       for (int dim = 0; dim < out.rows; ++dim) out.vector(dim, query) *= normalizer;
     }

@@ -73,7 +73,7 @@ class ScoreGradients {
       scorer_.compute(seen, panel, p, ahead, derivatives);
       multiply(as_is(v.slice_rows(rows)), grad_out_t_.slice_columns(lanes), ds, ahead);
       if (p_.seeds.present()) {
-        kept.fill(p_.dropout_factor);
+        kept.fill(1);
         drop_weights(kept, head_->dropout, seen, panel);
         multiply_each(ds, kept);
       }

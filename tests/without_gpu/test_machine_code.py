@@ -33,6 +33,17 @@ def test_tensor_core_kernels_have_their_instructions_and_no_spill_or_note(archit
     assert {kernel: found for kernel, found in faults.items() if any(found)} == {}
 
 
+def test_hopper_kernels_start_with_all_the_registers_that_they_deal_out():
+    texts = [ptx for kernel, ptx in emulator.kernel_ptx(90).items() if "hopper_" in kernel]
+    assert len(texts) == 24
+    for ptx, code in zip(texts, assemble_all(texts, 90), strict=True):
+        groups = int(re.findall(r"\.maxntid (\d+)", ptx)[0]) // 128
+        consumer, producer = (
+            int(re.findall(rf"setmaxnreg\.{way}\S+ (\d+)", ptx)[0]) for way in ("inc", "dec")
+        )
+        assert (groups - 1) * consumer + producer <= groups * code.registers
+
+
 def test_hoppers_softmax_stays_between_its_two_waits():
     """Only then does it run while P V does. Left alone, ptxas moves the second wait ahead of it."""
     (ptx,) = (

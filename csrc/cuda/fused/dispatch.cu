@@ -27,9 +27,12 @@ void require_fusable(const Backend& backend, const AttentionParams& p) {
 void require_workspace(const AttentionBackwardParams& p) {
   const auto [rows, columns] = Backend::workspace_shape(p.q.rows, p.q.columns, p.v.columns);
   const Tensor& given = p.workspace;
-  if (given.dtype != DType::kFloat32 || given.heads != p.q.heads || given.rows != rows ||
-      given.columns != columns || given.column_stride != 4 || given.row_stride != 4 * columns) {
-    throw std::invalid_argument("workspace must be contiguous float32 of workspace_shape");
+  const auto offsets =
+      reinterpret_cast<intptr_t>(given.data) | given.head_stride | given.batch_stride;
+  if (offsets % 16 != 0 || given.dtype != DType::kFloat32 || given.heads != p.q.heads ||
+      given.rows != rows || given.columns != columns || given.column_stride != 4 ||
+      given.row_stride != 4 * columns) {
+    throw std::invalid_argument("workspace must be aligned, contiguous float32 of workspace_shape");
   }
 }
 

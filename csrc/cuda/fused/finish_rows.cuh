@@ -15,9 +15,8 @@ __device__ __forceinline__ void finish_rows(const Softmax& softmax, Out& out, fl
   const auto corner = Out::fresh_corner();
   softmax.for_each_row([&](int i, float max, float sum) {
     const auto row = finish_row(max, sum, sink / Score::kUnit, Score::exp);
-    const float normalizer = row.normalizer * p.dropout_factor;
 #pragma unroll
-    for (float& value : out.values[i]) value *= normalizer;
+    for (float& value : out.values[i]) value *= row.normalizer;
     const int query = place.rows.begin + corner.row + Out::row_step(i);
     if (corner.column != 0 || query >= place.rows.end) return;
     if (state.present()) state.at<float>(query, 0) = row.shift, state.at<float>(query, 1) = row.sum;

@@ -76,10 +76,7 @@ struct ScoreGradients {
   template <typename Shared>
   __device__ __forceinline__ void to_gradient(Scores& grad, const Scores& pattern,
                                               Shared& grad_scores) const {
-    if constexpr (V::kGeneral) {
-      kept.drop(p, grad);
-      grad.scale(p.dropout_factor);
-    }
+    if constexpr (V::kGeneral) kept.drop(p, grad);
     grad.for_each(
         [&](float& value, int i, int j) { value = pattern.values[i][j] * (value - row(i).delta); });
     if (V::kGeneral && p.grad_mask.present()) add_to_grad_mask(grad, head, query, key);

@@ -46,7 +46,7 @@ struct Descriptor {
   // Only an MN-major operand that is wider than a panel uses `panel_bytes`.
   __device__ __forceinline__ static Descriptor at(unsigned address, unsigned panel_bytes) {
     constexpr uint64_t kEightRows = 1024, kSwizzle128 = 1;
-    const unsigned low = address % (1 << 18) / 16 | panel_bytes / 16 << 16;
+    const unsigned low = address % (1 << 18) / 16 | (MnMajor ? panel_bytes / 16 : 1) << 16;
     return {low | kEightRows / 16 << 32 | kSwizzle128 << 62};
   }
 

@@ -110,7 +110,6 @@ __global__ __launch_bounds__(Tiles::kThreads,
     }
 
     grad_k.scale(p.scale);
-    if constexpr (V::kGeneral) grad_v.scale(p.dropout_factor);
     grad_k.round_into(shared.k);
     grad_v.round_into(shared.v);
     __syncthreads();

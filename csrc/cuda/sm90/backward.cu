@@ -147,7 +147,6 @@ class Backward<V>::Consumer {
 
       const Place& place = plan().place;
       grad_k.scale(p_.scale);
-      if constexpr (V::kGeneral) grad_v.scale(p_.dropout_factor);
       store_by_warp<T>(grad_k, shared_.by_warp, place.sequence.per_key(p_.grad_k, place.head),
                        place.rows.begin);
       store_by_warp<T>(grad_v, shared_.by_warp, place.sequence.per_key(p_.grad_v, place.head),
@@ -224,14 +223,14 @@ void launch_backward(const Backend& backend, const AttentionBackwardParams& p) {
     // Q and dO in 16 bits, and dQ in 32.
     const int64_t row_bytes = 6 * p.q.columns + 2 * p.v.columns;
     const Schedule schedule(p, TileGrid::kKeys, B::kKeys, row_bytes * p.q.rows * group_size(p));
-    launch(backend, hopper_backward<decltype(variant)>, schedule.blocks(backend), B::kThreads,
-           sizeof(typename B::Shared),
-           BackwardLaunch{{p.q, B::kQueries},
-                          {p.grad_out, B::kQueries},
-                          {p.k, B::kKeys},
-                          {p.v, B::kKeys},
-                          schedule,
-                          p});
+    launch_persistent<B::kConsumers, hopper_backward<decltype(variant)>>(
+        backend, sizeof(typename B::Shared),
+        BackwardLaunch{{p.q, B::kQueries},
+                       {p.grad_out, B::kQueries},
+                       {p.k, B::kKeys},
+                       {p.v, B::kKeys},
+                       schedule,
+                       p});
   });
 }
 

@@ -241,9 +241,9 @@ void launch_forward(const Backend& backend, const AttentionParams& p) {
     const int64_t kv_bytes = int64_t{p.k.rows} * 2 * (p.k.columns + p.v.columns);
     const Schedule schedule(p, TileGrid::kQueries, F::kQueries,
                             ceil_div<int64_t>(kv_bytes, group_size(p)));
-    launch(backend, hopper_forward<decltype(variant)>, schedule.blocks(backend), F::kThreads,
-           sizeof(typename F::Shared),
-           ForwardLaunch{{p.q, F::kQueries}, {p.k, F::kKeys}, {p.v, F::kKeys}, schedule, p});
+    launch_persistent<F::kConsumers, hopper_forward<decltype(variant)>>(
+        backend, sizeof(typename F::Shared),
+        ForwardLaunch{{p.q, F::kQueries}, {p.k, F::kKeys}, {p.v, F::kKeys}, schedule, p});
   });
 }
 

@@ -49,6 +49,21 @@ class Schedule {
   unsigned tiles_, slots_, heads_, group_;
 };
 
+// With fewer registers than `take_roles` deals out, the consumers would wait for ever.
+template <int Consumers, auto Kernel, typename Launch>
+void launch_persistent(const Backend& backend, int shared_bytes, const Launch& arguments) {
+  static const int registers = [] {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, Kernel));
+    return attributes.numRegs;
+  }();
+  if (registers < starting_registers(Consumers)) {
+    throw std::runtime_error("nvcc gave a Hopper kernel too few registers; unset ATTNHEAD_KERNEL");
+  }
+  launch(backend, Kernel, arguments.schedule.blocks(backend), (Consumers + 1) * ptx::kGroupThreads,
+         shared_bytes, arguments);
+}
+
 // The last warpgroup's first warp produces, and the warpgroups before it consume.
 template <int Consumers, int Registers, typename Shared, typename Produce, typename Consume>
 __device__ __forceinline__ void take_roles(Shared& shared, Produce produce, Consume consume) {

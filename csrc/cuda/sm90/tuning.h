@@ -44,7 +44,7 @@ constexpr Tuning kTunings[][3][2] = {
 
     // More consumers or stages, and no order among the warpgroups.
     {{{{3, 160, 128, 3, true,  false}, {240, 128, 128, 3, true}},
-      {{3, 160,  64, 3, false, false}, {232, 128, 128, 3, false}}},
+      {{2, 232,  64, 4, true,  false}, {232, 128, 128, 3, false}}},
      {{{3, 160, 128, 2, false, false}, {240,  64, 128, 3, true}},
       {{2, 232, 128, 2, false, false}, {240,  64, 128, 3, false}}},
      {{{2, 240,  64, 2, true,  false}, {240,  64,  64, 2, true}},
@@ -63,10 +63,11 @@ constexpr Tuning kTunings[][3][2] = {
 // Heads are started in groups that read no more than this again and again, of an H100's 50 MB L2.
 constexpr long kCachedBytes = 24 << 20;
 
-// A thread of the producer's warpgroup keeps what the consumers leave of a block's 65,536
-// registers.
+// A block starts with an equal share of the 65,536 registers for each thread. A thread of the
+// producer's warpgroup then keeps what the consumers leave.
+constexpr int starting_registers(int consumers) { return 512 / (consumers + 1) / 8 * 8; }
 constexpr int producer_registers(int consumers, int consumer_registers) {
-  return 512 / (consumers + 1) / 8 * 8 * (consumers + 1) - consumers * consumer_registers;
+  return starting_registers(consumers) * (consumers + 1) - consumers * consumer_registers;
 }
 
 template <typename V>

@@ -93,6 +93,8 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* fu
     const Kernel& kernel = runtime().kernels.at(function);
     attributes->ptxVersion = kernel.architecture_on(device());
     attributes->maxThreadsPerBlock = runtime().program_for(kernel, device()).syntax.max_threads;
+    // The most that the thread limit allows. Only ptxas knows the true count.
+    attributes->numRegs = std::min(65536 / attributes->maxThreadsPerBlock / 8 * 8, 255);
   });
 }
 
