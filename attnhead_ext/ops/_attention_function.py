@@ -5,7 +5,6 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
-from attnhead_ext import _dropout
 from attnhead_ext.ops import _passes
 from attnhead_ext.ops._backend import Backend
 from attnhead_ext.ops._library import (
@@ -22,15 +21,6 @@ _DIFFERENTIABLE_FIELDS: Final = 5  # q, k, v, mask and sinks
 
 def attend(problem: Problem, needs_lse: bool) -> tuple[Tensor, Tensor | None]:
     """Returns (out, lse or None)."""
-    out, lse = _attend_unscaled(problem, needs_lse)
-    if problem.dropout_p == 0:
-        return out, lse
-    # The kernels only drop. Backward takes each row's sum(P * dP) from their output, which for a
-    # row with one key is then that key's value exactly, so its scores' gradient is exactly zero.
-    return out * _dropout.factor(problem.dropout_p), lse
-
-
-def _attend_unscaled(problem: Problem, needs_lse: bool) -> tuple[Tensor, Tensor | None]:
     trains = torch.is_grad_enabled()
     if not is_ordinary(problem[:TENSOR_FIELDS]):
         out, lse, _ = _Attention.call(*problem, trains)

@@ -73,12 +73,11 @@ class Block:
         grad_pattern: Tensor,
         grad_lse: Tensor | None,
         grad_logits: Tensor | None,
-        delta: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        """Returns the pattern and dS, and fills in the last two arguments."""
+        """Returns the pattern and dS, and fills in `grad_logits`."""
         pattern, grad_scores = self.new(self.problem.q.dtype), self.new(self.problem.q.dtype)
         forward = (self.live, self.scores(), pattern, None)
-        backward = (grad_pattern, grad_lse, grad_scores, grad_logits, delta)
+        backward = (grad_pattern, grad_lse, grad_scores, grad_logits)
         self._cuda.block_gradients(*self._where, self._capsules(*forward, *backward))
         return pattern, grad_scores
 
@@ -90,6 +89,8 @@ def forward(backend: Backend, problem: Problem, results: Results) -> None:
     for block, rows, _ in _blocks(backend, problem):
         pattern = block.pattern(block.scores(), _part(lse, rows))
         block.sum_keys(pattern, block.problem.v, out[..., rows, :], 1.0)
+        if row_state is not None and row_state.shape[-1] > 2:
+            block.sum_keys(pattern, block.problem.v, row_state[..., rows, 2:], 1.0)
         del pattern  # before the next block allocates its own
 
 
@@ -110,7 +111,6 @@ def _add_gradients(
         block.pair_up(grad_out, problem.v, block.new(problem.arithmetic), 1.0),
         _part(given.grad_lse, rows),
         grad_logits,
-        _part(given.delta, rows),
     )
     q = problem.q[..., block.queries, :]
     block.sum_keys(grad_scores, problem.k, grad_q[..., rows, :], problem.scale)

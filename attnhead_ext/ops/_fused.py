@@ -71,11 +71,11 @@ def backward_on_tensor_cores(backend: Backend, problem: Problem, given: Backward
 def _backward(
     backend: Backend, problem: Problem, given: Backward, grads: Gradients, workspace: Tensor | None
 ) -> None:
-    results, grad_out, grad_lse, grad_mask, delta = given
+    results, grad_out, grad_lse, grad_mask = given
     backend.kernels.attention_backward(
         problem.exported(backend),
         backend.capsules(results.out, None, results.row_state, _tile_counter(backend, problem)),
-        backend.capsules(grad_out, grad_lse, *grads, grad_mask, delta, workspace),
+        backend.capsules(grad_out, grad_lse, *grads, grad_mask, workspace),
     )
 
 

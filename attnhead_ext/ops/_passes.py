@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from attnhead_ext import _dropout
 from attnhead_ext.ops import _blockwise, _decode, _fused, _masks, _options
 from attnhead_ext.ops._backend import Backend
 from attnhead_ext.ops._problem import Backward, Gradients, Problem, Results
@@ -15,20 +16,23 @@ def forward(backend: Backend, problem: Problem, needs_lse: bool, trains: bool) -
     results = Results(problem.new_out(), lse, problem.new_row_state() if trains else None)
     if backend.cuda is None:
         _options.require_valid_values(problem)
-    if problem.has_no_queries():
-        return results
+    if not problem.has_no_queries():
+        _fill_in(backend, problem, results, trains)
+    if problem.dropout_p > 0:  # the kernels only drop
+        results.out.mul_(_dropout.factor(problem.dropout_p))
+    return results
+
+
+def _fill_in(backend: Backend, problem: Problem, results: Results, trains: bool) -> None:
     # Backward needs the scores bit for bit, and decoding sums them in another order.
     decodes = not trains and _decode.fits(problem)
     run = _decode.fused if decodes else _fused.forward
     if backend.cuda is None:
-        run(backend, problem, results)
-        return results
+        return run(backend, problem, results)
     is_cache = not trains and (decodes or problem.kv_lengths is not None)
     if _fused.fits_tensor_cores(backend, problem, may_copy_keys=not is_cache):
-        _fused.on_tensor_cores(run, backend, problem, results)
-    else:
-        (_decode.on_stages if decodes else _blockwise.forward)(backend, problem, results)
-    return results
+        return _fused.on_tensor_cores(run, backend, problem, results)
+    return (_decode.on_stages if decodes else _blockwise.forward)(backend, problem, results)
 
 
 def backward(
@@ -44,13 +48,21 @@ def backward(
     # A bias that is the same for all of a row's keys has a gradient in closed form.
     shifts_rows = mask is not None and mask.shape[-1] == 1
     grad_mask = None if mask is None or shifts_rows else _masks.zeroed_gradient(mask, problem.q)
-    delta = None if sinks is None else problem.new_delta()
-    given = Backward(results, grad_out, grad_lse, grad_mask, delta)
+    unscaled, lse, row_state = results
+    assert row_state is not None
+    if row_state.shape[-1] > 2:
+        row_state, unscaled = row_state[..., :2], row_state[..., 2:]
+    factor = _dropout.factor(problem.dropout_p)
+    if factor == 1:
+        given = Backward(Results(results.out, lse, row_state), grad_out, grad_lse, grad_mask)
+    else:
+        saved = Results(unscaled.to(grad_out.dtype), lse, row_state)
+        given = Backward(saved, grad_out * factor, grad_lse, grad_mask)
     grads = _gradients(backend, problem, given)
 
     grad_sinks = None
     if sinks is not None:
-        per_row = _sink_gradients(sinks, given)
+        per_row = _sink_gradients(sinks, factor * (grad_out * unscaled).sum(-1), given)
         grad_sinks = per_row.sum_to_size(sinks.shape[0], 1).squeeze(-1)
     if shifts_rows:
         grad_mask = _lse_gradients(given) if sinks is None else _lse_gradients(given) - per_row
@@ -72,13 +84,12 @@ def _gradients(backend: Backend, problem: Problem, given: Backward) -> Gradients
     return _blockwise.backward(backend, problem, given)
 
 
-def _sink_gradients(sinks: Tensor, given: Backward) -> Tensor:
-    """Each row's part. A sink is a key whose dP is zero."""
+def _sink_gradients(sinks: Tensor, dots: Tensor, given: Backward) -> Tensor:
+    """Each row's part, from its dO . O. A sink is a key whose dP is zero."""
     lse = given.results.lse
     assert lse is not None
-    assert given.delta is not None
-    weights = (sinks[:, None] - lse).exp().masked_fill(lse == -math.inf, 0)
-    return -weights * given.delta
+    per_row = (sinks[:, None] - lse).exp() * (_lse_gradients(given) - dots)
+    return per_row.masked_fill(lse == -math.inf, 0)
 
 
 def _lse_gradients(given: Backward) -> Tensor:

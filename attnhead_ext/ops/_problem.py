@@ -69,12 +69,16 @@ class Problem(NamedTuple):
     def new_lse(self) -> Tensor:
         return self._new(self._per_query(), self.arithmetic, unowned=-math.inf)
 
-    def new_delta(self) -> Tensor:
-        return self._new(self._per_query(), self.arithmetic)
-
     def new_row_state(self) -> Tensor:
-        """Each row's softmax shift and sum, which a fused forward leaves for its backward."""
-        return self._new([*self._per_query(), 2], self.arithmetic)
+        """What forward leaves for backward: each row's softmax shift and sum, and maybe its output.
+
+        That output is neither rounded nor scaled for dropout. A sink's gradient is a sum over all
+        rows, in which 16-bit rounding would add up. And for a row with one key, only the unscaled
+        output gives the scores a gradient of exactly zero.
+        """
+        keeps_out = self.dropout_p > 0 or (self.sinks is not None and self.q.element_size() == 2)
+        columns = 2 + self.v.shape[-1] if keeps_out else 2
+        return self._new([*self._per_query(), columns], self.arithmetic)
 
     def new_gradients(self, dtype: torch.dtype | None = None) -> Gradients:
         grad_q, grad_k, grad_v = (self._new(x.shape, dtype) for x in self[:3])
@@ -116,10 +120,9 @@ class Results(NamedTuple):
 
 
 class Backward(NamedTuple):
-    """What a backward pass has beside its Problem. It writes the last two, if they are there."""
+    """What a backward pass has beside its Problem. It adds to the last, if that is there."""
 
     results: Results
     grad_out: Tensor
     grad_lse: Tensor | None
     grad_mask: Tensor | None  # zeroed; see _masks.zeroed_gradient
-    delta: Tensor | None  # [*batch, heads, queries]: each row's dO . O - dlse

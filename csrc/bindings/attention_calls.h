@@ -30,7 +30,7 @@ inline void read_attention(Call& call, AttentionParams& p, const pybind11::tuple
       .require_dtype({p.q.dtype});
   call.per_row("lse", results[1], p.lse, p.q);
   call.optional("row_state", results[2], p.row_state)
-      .require_shape(p.q.heads, p.q.rows, 2)
+      .require_shape(p.q.heads, p.q.rows, clamp(p.row_state.columns, 2, 2 + p.v.columns))
       .require_dtype({arithmetic_dtype(p.q.dtype)});
   call.optional("tile_counter", results[3], p.tile_counter, Dims::kNone)
       .require_dtype({DType::kInt32});
@@ -62,14 +62,14 @@ void decode(const Backend& backend, const pybind11::tuple& problem,
   call.launch(backend, p);
 }
 
-// `gradients` is (grad_out, grad_lse, grad_q, grad_k, grad_v, grad_mask, delta, workspace).
+// `gradients` is (grad_out, grad_lse, grad_q, grad_k, grad_v, grad_mask, workspace).
 template <typename Backend>
 void attention_backward(const Backend& backend, const pybind11::tuple& problem,
                         const pybind11::tuple& results, const pybind11::tuple& gradients) {
   Call call;
   AttentionBackwardParams p{};
   read_attention(call, p, problem, results);
-  if (!p.row_state.present()) throw std::invalid_argument("row_state must be a tensor");
+  if (p.row_state.columns != 2) throw std::invalid_argument("row_state must have 2 columns");
   const DType dtype = Backend::gradient_dtype(p.q.dtype);
   call.like("grad_out", gradients[0], p.grad_out, p.out, p.q.dtype);
   call.per_row("grad_lse", gradients[1], p.grad_lse, p.q);
@@ -79,8 +79,7 @@ void attention_backward(const Backend& backend, const pybind11::tuple& problem,
   call.optional("grad_mask", gradients[5], p.grad_mask)
       .broadcast_to(p.q.heads, p.q.rows, p.k.rows)
       .require_dtype({arithmetic_dtype(p.q.dtype)});
-  call.per_row("delta", gradients[6], p.delta, p.q);
-  call.optional("workspace", gradients[7], p.workspace);
+  call.optional("workspace", gradients[6], p.workspace);
   call.launch(backend, p);
 }
 

@@ -63,7 +63,7 @@ inline void block_weights(const cuda::Backend& backend, const pybind11::tuple& p
   call.launch(backend, p);
 }
 
-// `tensors` ends with (grad_pattern, grad_lse, grad_scores, grad_logits, delta).
+// `tensors` ends with (grad_pattern, grad_lse, grad_scores, grad_logits).
 inline void block_gradients(const cuda::Backend& backend, const pybind11::tuple& problem, int begin,
                             int end, const pybind11::tuple& tensors) {
   Call call;
@@ -75,7 +75,6 @@ inline void block_gradients(const cuda::Backend& backend, const pybind11::tuple&
   call.optional("grad_logits", tensors[7], p.grad_logits)
       .require_shape(p.scores.heads, p.scores.rows, p.scores.columns)
       .require_dtype({p.scores.dtype});
-  call.per_row("delta", tensors[8], p.delta, p.scores);
   call.launch(backend, p);
 }
 

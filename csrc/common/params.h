@@ -81,6 +81,7 @@ struct AttentionParams : Problem {
   Tensor lse;  // absent, or A [heads, queries]
   // A [heads, queries, 2]: each row's shift and sum, in units that only the matching backward
   // kernel knows. One rounded lse would lose the sum when scores are huge. Absent in inference.
+  // Any further columns get the output before it is rounded.
   Tensor row_state;
   Tensor tile_counter;  // an int32 zero, which asks for the sm_90 kernels; they leave it zero
 };
@@ -97,8 +98,8 @@ struct DecodeParams : AttentionParams {
 // belong to no sequence, or lie past a sequence's keys, are not written.
 struct AttentionBackwardParams : AttentionParams {
   Tensor grad_out, grad_q, grad_k, grad_v;
-  Tensor grad_lse, delta;  // each absent, or A [heads, queries]; `delta` gets score.h's row_delta
-  Tensor grad_mask;        // absent, or zeroed A [heads, queries, keys], not broadcast over keys
+  Tensor grad_lse;   // absent, or A [heads, queries]
+  Tensor grad_mask;  // absent, or zeroed A [heads, queries, keys], not broadcast over keys
   Tensor workspace;
 };
 
@@ -116,10 +117,10 @@ struct BlockWeightsParams : BlockParams {
 };
 
 struct BlockGradientsParams : BlockWeightsParams {
-  Tensor grad_pattern;     // A [heads, queries, keys]: dO V^T
-  Tensor grad_scores;      // T [heads, queries, keys]
-  Tensor grad_logits;      // absent, or A [heads, queries, keys]: the gradient of an added bias
-  Tensor grad_lse, delta;  // each absent, or A [heads, queries]
+  Tensor grad_pattern;  // A [heads, queries, keys]: dO V^T
+  Tensor grad_scores;   // T [heads, queries, keys]
+  Tensor grad_logits;   // absent, or A [heads, queries, keys]: the gradient of an added bias
+  Tensor grad_lse;      // absent, or A [heads, queries]
 };
 
 }  // namespace attnhead

@@ -98,7 +98,11 @@ class ForwardWorker {
 
     finish(state, out, head.sink);
     unpack(out, mine(p_.out).transposed());
-    if (p_.row_state.present()) unpack(state, mine(p_.row_state).transposed());
+    if (p_.row_state.present()) {
+      const Matrix saved = mine(p_.row_state).transposed();
+      unpack(state, saved);
+      unpack(out.slice_rows({0, saved.rows - 2}), saved.slice_rows({2, saved.rows}));
+    }
     if (p_.lse.present()) write_lse(state, mine(p_.lse));
   }
 

@@ -54,7 +54,6 @@ class ScoreGradients {
     delta_.for_each([&](Vector<A>& x, int, int lane) {
       x = row_delta(x, row.vector(0, lane), state_.vector(kSumRow, lane));
     });
-    if (p_.delta.present()) unpack(delta_, mine_t(p_.delta));
   }
 
   // Fills in `pattern` and `grad_scores`. While each panel's part is still in the cache, calls

@@ -34,7 +34,6 @@ __global__ __launch_bounds__(kRowKernelThreads) void prepare_rows(const Attentio
   const float sum = state.at<float>(query, 1);
   delta =
       row_delta(delta, p.grad_lse.present() ? block.of(p.grad_lse).at<float>(query, 0) : 0, sum);
-  if (p.delta.present()) block.of(p.delta).at<float>(query, 0) = delta;
   *Workspace(block.of(p.workspace)).terms(query) = {state.at<float>(query, 0),
                                                     softmax_normalizer(sum), delta, 0};
 }

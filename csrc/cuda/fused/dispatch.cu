@@ -50,6 +50,9 @@ std::pair<int, int> Backend::workspace_shape(int queries, int dim, int value_dim
 
 void Backend::run(const AttentionParams& p) const {
   require_fusable(*this, p);
+  if (p.row_state.present() && p.row_state.column_stride != 4) {
+    throw std::invalid_argument("row_state must have dense rows");
+  }
   (takes_sm90(*this, p) ? sm90::launch_forward : sm80::launch_forward)(*this, p);
 }
 

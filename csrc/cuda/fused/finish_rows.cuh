@@ -18,7 +18,17 @@ __device__ __forceinline__ void finish_rows(const Softmax& softmax, Out& out, fl
 #pragma unroll
     for (float& value : out.values[i]) value *= row.normalizer;
     const int query = place.rows.begin + corner.row + Out::row_step(i);
-    if (corner.column != 0 || query >= place.rows.end) return;
+    if (query >= place.rows.end) return;
+    if (state.columns > 2) {
+      char* unrounded = state.address(query, 2 + corner.column);
+#pragma unroll
+      for (int j = 0; j < Out::kThreadColumns; ++j) {
+        if (Out::column_step(j) >= state.columns - 2 - corner.column) continue;
+        *reinterpret_cast<float*>(in_global_memory(unrounded + 4 * Out::column_step(j))) =
+            out.values[i][j];
+      }
+    }
+    if (corner.column != 0) return;
     if (state.present()) state.at<float>(query, 0) = row.shift, state.at<float>(query, 1) = row.sum;
     if (lse.present()) lse.at<float>(query, 0) = row.shift * Score::kUnit + logf(row.sum);
   });

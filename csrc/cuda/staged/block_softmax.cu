@@ -108,7 +108,6 @@ __global__ __launch_bounds__(kRowThreads) void block_gradients(const BlockGradie
   row.for_each(sums, [&](int key, A weight) { dot += weight * grad_weight(key, row.keeps(key)); });
   const A grad_lse = p.grad_lse.present() ? row.template at<A>(p.grad_lse) : 0;
   const A delta = row_delta(sum_over_lanes<kWarpSize>(dot), grad_lse, sums.sum);
-  if (p.delta.present() && threadIdx.x % kWarpSize == 0) row.template at<A>(p.delta) = delta;
 
   row.for_each(sums, [&](int key, A weight) {
     const bool kept = row.keeps(key), seen = row.sees(key);
