@@ -37,12 +37,15 @@ def _seeded():
 @pytest.fixture
 def target(request, monkeypatch):
     """Also fills new tensors with NaN or garbage, so that an unwritten element shows."""
-    new_empty = torch.Tensor.new_empty
 
-    def poisoned(*arguments, **options):
-        tensor = new_empty(*arguments, **options)
-        return tensor.fill_(torch.nan if tensor.is_floating_point() else 0x54)
+    def poisoned(allocate):
+        def call(*arguments, **options):
+            tensor = allocate(*arguments, **options)
+            return tensor.fill_(torch.nan if tensor.is_floating_point() else 0x54)
 
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+        return call
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned(torch.Tensor.new_empty))
+    monkeypatch.setattr(torch, "empty_like", poisoned(torch.empty_like))
     with request.param.activate():
         yield request.param

@@ -5,7 +5,7 @@ import torch
 from torch.autograd import gradcheck, gradgradcheck
 
 import attnhead_ext as ah
-from targets import SEEDS, fused_and_staged, with_seeds
+from targets import SEEDS, with_seeds
 
 
 def leaves(target, *shapes):
@@ -76,11 +76,3 @@ def test_attention_head(target):
         return torch.func.functional_call(head, dict(zip(names, parameters, strict=True)), x)
 
     assert gradcheck(run, leaves(target, (2, 5, 4), *(p.shape for p in head.parameters())))
-
-
-@fused_and_staged
-def test_a_second_derivative_raises_instead_of_being_wrong(target, attend):
-    q, k, v = leaves(target, *[(1, 3, 2)] * 3)
-    (grad_q,) = torch.autograd.grad(attend(q, k, v).sum(), q, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivatives"):
-        (grad_q.square().sum() + q.sum()).backward()

@@ -2,11 +2,9 @@
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import attnhead_ext as ah
-from attnhead_ext._accuracy import value_and_gradients
 from attnhead_ext.ops import _options
 from targets import fused_and_staged
 
@@ -14,11 +12,16 @@ ops = torch.ops.attnhead_ext
 
 
 def samples():
-    q, k, v = torch.randn(2, 4, 5, 8), torch.randn(2, 2, 7, 8), torch.randn(2, 2, 7, 3)
-    options = {"window": (3, 1), "softcap": 5.0, "sinks": torch.randn(4)}
-    problem = _options.problem(q, k, v, torch.randn(1, 5, 7), True, 0.5, 0.1, **options)
+    q, k, v, bias, sinks = (
+        torch.randn(shape, requires_grad=True)
+        for shape in [(2, 4, 5, 8), (2, 2, 7, 8), (2, 2, 7, 3), (1, 1, 5, 7), (4,)]
+    )
+    options = {"window": (3, 1), "softcap": 5.0, "sinks": sinks}
+    problem = _options.problem(q, k, v, bias, True, 0.5, 0.1, **options)
     spans = [torch.tensor([[0, 2], [2, 5]])] * 2
-    packed = _options.problem(q[0], k[0], v[0], None, True, 0.5, 0.0, spans=spans)
+    packed = _options.problem(
+        q[0], k[0], v[0], None, True, 0.5, 0.0, spans=spans, tokens_first=True
+    )
     saved, packed_saved = ops._attention(*problem, True), ops._attention(*packed, True)
     return {
         "_product": (q, k.mT, 4, 0.5),
@@ -26,6 +29,7 @@ def samples():
         "_softmax_backward": (q, q),
         "_attention": (*problem, True),
         "_attention in inference": (*problem, False),
+        "_attention with tokens first": (*problem._replace(tokens_first=True), True),
         "_attention packed": (*packed, True),
         "_attention_backward": (*saved[:2], *saved, True, *problem),
         "_attention_backward packed": (packed_saved[0], None, *packed_saved, False, *packed),
@@ -33,11 +37,15 @@ def samples():
 
 
 @pytest.mark.parametrize("name", samples())
-def test_schema_and_fake(name):
-    checks = ("test_schema", "test_faketensor")
-    operator = getattr(ops, name.split()[0])
-    results = torch.library.opcheck(operator, samples()[name], test_utils=checks)
-    assert results == dict.fromkeys(checks, "SUCCESS")
+def test_opcheck(name):
+    # The packed formula behind second derivatives reads the offsets, which a trace cannot.
+    trains = name != "_attention_backward packed"
+    arguments = [
+        x.detach().requires_grad_(x.requires_grad and trains) if torch.is_tensor(x) else x
+        for x in samples()[name]
+    ]
+    results = torch.library.opcheck(getattr(ops, name.split()[0]).default, arguments)
+    assert list(results.values()) == ["SUCCESS"] * 4
 
 
 @fused_and_staged
@@ -46,16 +54,6 @@ def test_meta_tensors(attend):
     out = attend(q, q, q[..., :3], causal=True)
     out.sum().backward()
     assert (out.shape, q.grad.shape) == ((2, 4, 5, 3), q.shape)
-
-
-@fused_and_staged
-def test_inside_a_compiled_function(attend):
-    def layer(q, k, v):
-        return attend(2 * q, k, v, causal=True).tanh()
-
-    *inputs, grad = torch.randn(4, 2, 3, 9, 8)
-    compiled = value_and_gradients(torch.compile(layer, backend="aot_eager"), inputs, grad)
-    torch.testing.assert_close(compiled, value_and_gradients(layer, inputs, grad))
 
 
 def test_tensors_that_the_dispatcher_must_see_first():
@@ -71,12 +69,6 @@ def test_a_trace_records_the_operator():
     graph = make_fx(lambda x: ah.attention(x, x, x))(torch.randn(2, 5, 8))
     other = torch.randn(2, 5, 8)
     torch.testing.assert_close(graph(other), ah.attention(other, other, other))
-
-
-def test_a_forward_mode_derivative_raises_instead_of_being_dropped():
-    x = torch.randn(2, 5, 8)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        ah.attention(forward_ad.make_dual(x, x), x, x)
 
 
 def test_public_names():

@@ -43,7 +43,8 @@ def check_input(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} is on {tensor.device}, and must be on the CPU or a CUDA device")
     if tensor.dim() < 2:
         raise ValueError(f"{name} has shape {list(tensor.shape)}, and needs at least 2 dimensions")
-    if max(tensor.shape[-3:]) > MAX_LENGTH:
+    # A trace would take this as a bound on its dynamic sizes. The kernels check again.
+    if not torch.compiler.is_compiling() and max(tensor.shape[-3:]) > MAX_LENGTH:
         raise ValueError(
             f"{name} has shape {list(tensor.shape)}, "
             f"and its last three sizes must be at most {MAX_LENGTH}"
@@ -86,6 +87,11 @@ def _are_prepared(tensors: list[Tensor]) -> bool:
 def with_heads(tensor: Tensor) -> Tensor:
     """A 2-D tensor is one head."""
     return tensor.unsqueeze(0) if tensor.dim() == 2 else tensor
+
+
+def with_dimensions(tensor: Tensor, count: int) -> Tensor:
+    """Puts sizes of 1 in front."""
+    return tensor if tensor.ndim == count else tensor[(None,) * (count - tensor.ndim)]
 
 
 def shaped_like_inputs(out: Tensor, *inputs: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -44,12 +45,13 @@ class Backend:
     hopper: bool = False  # whether the fused kernels are those of sm_90
 
     def capsules(self, *tensors: Tensor | None) -> tuple[Any, ...]:
-        return tuple([None if tensor is None else self.export(tensor) for tensor in tensors])
+        export = self.export
+        return tuple([None if tensor is None else export(tensor) for tensor in tensors])
 
 
 def backend_for(tensor: Tensor) -> Backend:
     if not tensor.is_cuda:
-        return Backend(_C.Cpu(_instruction_set, torch.get_num_threads()))
+        return _cpu_backend(_instruction_set, torch.get_num_threads())
     if not BUILT_WITH_CUDA:
         raise RuntimeError(
             f"the inputs are on {tensor.device}, but attnhead_ext was built without CUDA. "
@@ -57,6 +59,11 @@ def backend_for(tensor: Tensor) -> Backend:
         )
     device = tensor.get_device()
     return cuda_backend(_C.Cuda(device, torch.cuda.current_stream(device).cuda_stream))
+
+
+@cache
+def _cpu_backend(instruction_set: str, threads: int) -> Backend:
+    return Backend(_C.Cpu(instruction_set, threads))
 
 
 def cuda_backend(cuda: "_C.Cuda") -> Backend:

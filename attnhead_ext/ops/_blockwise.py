@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnhead_ext.ops import _options
 from attnhead_ext.ops._backend import Backend
 from attnhead_ext.ops._problem import Backward, Gradients, Problem, Results
 
@@ -129,26 +128,12 @@ def _blocks(backend: Backend, whole: Problem) -> Iterator[tuple[Block, slice, sl
     """Each block, with the rows of the whole problem's q and k that it has."""
     assert backend.cuda is not None
     step = backend.cuda.live_cell
-    for problem, first_row, keys in _sequences(whole):
+    for problem, sequence, keys in whole.sequences():
         heads, queries, _ = problem.q.shape[-3:]
         scores_per_step = problem.q.shape[:-2].numel() * max(problem.k.shape[-2], 1) * step
         size = max(_SCORES_PER_BLOCK // scores_per_step, 1) * step
         exported = problem.exported(backend)
         for first in range(0, queries, size):
             own = range(queries)[first : first + size]
-            rows = slice(first_row + own.start, first_row + own.stop)
+            rows = slice(sequence.start + own.start, sequence.start + own.stop)
             yield Block(backend, problem, exported, own, heads), rows, keys
-
-
-def _sequences(whole: Problem) -> Iterator[tuple[Problem, int, slice]]:
-    """A packed call goes sequence by sequence, for which the host must wait for its offsets."""
-    if whole.query_spans is None or whole.key_spans is None:
-        yield whole, 0, slice(None)
-        return
-    query_spans = _options.read_spans("q_offsets", whole.query_spans, whole.q.shape[-2])
-    key_spans = _options.read_spans("kv_offsets", whole.key_spans, whole.k.shape[-2])
-    unpacked = whole._replace(query_spans=None, key_spans=None)
-    for index, (rows, keys) in enumerate(zip(query_spans, key_spans, strict=True)):
-        q, k, v = whole.q[:, rows], whole.k[:, keys], whole.v[:, keys]
-        seeds = None if whole.seeds is None else whole.seeds[index]
-        yield unpacked._replace(q=q, k=k, v=v, seeds=seeds), rows.start, keys

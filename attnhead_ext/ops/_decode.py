@@ -25,9 +25,11 @@ def fits(problem: Problem) -> bool:
 
 
 def fused(backend: Backend, problem: Problem, results: Results) -> None:
-    *matrices, queries, _ = problem.q.shape
-    shape = (*matrices, queries * _splits(backend, problem), problem.v.shape[-1] + 2)
-    partials = problem.q.new_empty(shape, dtype=problem.arithmetic)
+    splits, partials = _splits(backend, problem), None
+    if splits > 1 or backend.cuda is not None:
+        *matrices, queries, _ = problem.q.shape
+        shape = (*matrices, queries * splits, problem.v.shape[-1] + 2)
+        partials = problem.q.new_empty(shape, dtype=problem.arithmetic)
     backend.kernels.decode(problem.exported(backend), backend.capsules(*results, None, partials))
 
 
@@ -50,10 +52,10 @@ def on_stages(backend: Backend, problem: Problem, results: Results) -> None:
     dealt = (block.live * (cell % splits == split[:, None])).flatten(-3, -2).unsqueeze(-2)
     parts = q.new_empty((*batch, kv_heads, splits, rows, value_dim), dtype=problem.arithmetic)
     block.sum_keys(by_group(pattern), v, parts.flatten(-4, -3), 1.0, dealt)
-    by_group(results.out).copy_(parts.sum(-3))
+    results.out.copy_(parts.sum(-3).view(results.out.shape))
 
 
 def _splits(backend: Backend, problem: Problem) -> int:
     shape = problem.k.shape
-    wanted = -(-backend.kernels.busy_tasks() // shape[:-2].numel())
-    return max(min(wanted, shape[-2] // _FEWEST_KEYS_PER_SPLIT, _MOST_SPLITS), 1)
+    most = min(shape[-2] // _FEWEST_KEYS_PER_SPLIT, _MOST_SPLITS)
+    return 1 if most <= 1 else min(most, -(-backend.kernels.busy_tasks() // shape[:-2].numel()))

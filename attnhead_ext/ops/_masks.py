@@ -14,7 +14,7 @@ def checked(
     keys: int,
     follow_autocast: bool = False,
 ) -> Tensor | None:
-    """The mask in its own shape, with at least 3 dimensions."""
+    """The mask with its own sizes, and as many dimensions as the scores."""
     if mask is None:
         return None
     _arguments.require_tensor(name, mask)
@@ -30,17 +30,23 @@ def checked(
         )
     if follow_autocast and mask.is_floating_point():
         mask = _arguments.autocast(mask if mask.requires_grad else _without_expansion(mask))
-    return mask if mask.dim() >= 3 else mask[(None,) * (3 - mask.dim())]
+    return _arguments.with_dimensions(mask, len(shape))
 
 
 def readable(mask: Tensor, input_dtype: torch.dtype) -> Tensor:
-    """The mask in a dtype that the kernels read beside such inputs. Finite values stay finite."""
+    """The mask in a dtype that the kernels read beside such inputs."""
     mask = _without_expansion(mask)
     if mask.dtype in (torch.bool, torch.float32, input_dtype):
         return mask
-    largest = torch.finfo(torch.float32).max
-    narrowed = mask.float()
-    return narrowed.where(mask.isinf(), narrowed.clamp(-largest, largest))
+    return converted(mask, torch.float32)
+
+
+def converted(bias: Tensor, dtype: torch.dtype) -> Tensor:
+    """Finite values stay finite."""
+    largest, result = torch.finfo(dtype).max, bias.to(dtype)
+    if torch.finfo(bias.dtype).max <= largest:
+        return result
+    return result.where(bias.isinf(), result.clamp(-largest, largest))
 
 
 def summary(backend: Backend, mask: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from attnhead_ext import _dropout
 from attnhead_ext.ops import _arguments
 from attnhead_ext.ops._backend import MAX_LENGTH, arithmetic_dtype
-from attnhead_ext.ops._problem import Problem
+from attnhead_ext.ops._problem import Problem, read_spans
 
 Window = tuple[int, int] | Tensor
 
@@ -33,6 +33,7 @@ def problem(
     kv_lengths: Tensor | None = None,
     spans: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
     from_start: bool = False,
+    tokens_first: bool = False,
 ) -> Problem:
     """q, k, v, the mask and the spans have been checked. This draws dropout's seeds."""
     _arguments.require_flag("causal", causal)
@@ -54,7 +55,8 @@ def problem(
         batch = q.shape[:-3] if spans[0] is None else spans[0].shape[:1]
         seeds = _dropout.draw_seeds((*batch, q.shape[-3]), q.device)
     tensors = (q, k, v, mask, sinks, alibi_slopes, windows, kv_lengths, spans[0], spans[1], seeds)
-    return Problem(*tensors, scale, softcap, dropout_p, causal, from_start, left, right, keep_first)
+    geometry = (causal, from_start, left, right, keep_first)
+    return Problem(*tensors, scale, softcap, dropout_p, *geometry, tokens_first)
 
 
 def integers(name: str, tensor: Tensor, q: Tensor) -> Tensor:
@@ -80,17 +82,6 @@ def require_valid_values(problem: Problem) -> None:
         read_spans("kv_offsets", problem.key_spans, problem.k.shape[-2])
 
 
-def read_spans(name: str, spans: Tensor, tokens: int) -> list[slice]:
-    slices = [slice(*span) for span in spans.tolist()]
-    for span in slices:
-        if not 0 <= span.start <= span.stop <= tokens:
-            raise ValueError(
-                f"{name} goes from {span.start} to {span.stop}, and must never fall, "
-                f"nor leave 0 to {tokens}"
-            )
-    return slices
-
-
 def _count(name: str, value: int, least: int) -> int:
     """Larger counts than any distance between tokens all mean the same."""
     if isinstance(value, bool | Tensor) or not hasattr(value, "__index__"):
@@ -104,7 +95,7 @@ def _window(window: Window, q: Tensor) -> tuple[Tensor | None, int, int]:
     if isinstance(window, Tensor):
         windows = integers("window", window, q)
         _require_shape("window", window, "[heads, 2]", (q.shape[-3], 2))
-        return windows, -1, -1
+        return _arguments.with_dimensions(windows, q.ndim - 1), -1, -1
     if not isinstance(window, tuple | list) or len(window) != 2:
         raise TypeError(f"window is {window!r:.40}, and must be (left, right) or a tensor")
     left, right = (_count("a side of window", side, least=-1) for side in window)
@@ -141,7 +132,7 @@ def _per_head(name: str, tensor: Tensor, q: Tensor) -> Tensor:
     _arguments.require_same_device((name, tensor), ("q", q))
     _arguments.require_float(name, tensor)
     _require_shape(name, tensor, "[heads]", (q.shape[-3],))
-    return tensor.to(arithmetic_dtype(q.dtype))
+    return _arguments.with_dimensions(tensor.to(arithmetic_dtype(q.dtype)), q.ndim - 2)
 
 
 def _kv_lengths(lengths: Tensor, q: Tensor) -> Tensor:
@@ -149,7 +140,7 @@ def _kv_lengths(lengths: Tensor, q: Tensor) -> Tensor:
     if lengths.shape == batch:
         return lengths
     if lengths.numel() == 1:
-        return lengths.reshape(())
+        return lengths.reshape([1] * len(batch))
     sizes = zip(lengths.shape, batch, strict=False)
     if lengths.dim() != len(batch) or any(size not in (1, full) for size, full in sizes):
         _require_shape("kv_lengths", lengths, "the batch shape", batch)

@@ -51,7 +51,8 @@ def attention_packed(
         "entries", "kv_offsets", kv_offsets.shape[0], "q_offsets", q_offsets.shape[0]
     )
     options = (causal, scale, dropout_p, window, keep_first, softcap, alibi_slopes, sinks)
-    out, lse = attend(_options.problem(q, k, v, None, *options, spans=spans), return_lse)
+    problem = _options.problem(q, k, v, None, *options, spans=spans, tokens_first=True)
+    out, lse = attend(problem, return_lse)
     return out.transpose(0, 1) if lse is None else (out.transpose(0, 1), lse.transpose(0, 1))
 
 

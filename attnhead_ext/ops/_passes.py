@@ -63,7 +63,7 @@ def backward(
     grad_sinks = None
     if sinks is not None:
         per_row = _sink_gradients(sinks, factor * (grad_out * unscaled).sum(-1), given)
-        grad_sinks = per_row.sum_to_size(sinks.shape[0], 1).squeeze(-1)
+        grad_sinks = per_row.sum_to_size(*sinks.shape, 1).squeeze(-1).contiguous()
     if shifts_rows:
         grad_mask = _lse_gradients(given) if sinks is None else _lse_gradients(given) - per_row
         grad_mask = grad_mask.unsqueeze(-1)
@@ -88,7 +88,7 @@ def _sink_gradients(sinks: Tensor, dots: Tensor, given: Backward) -> Tensor:
     """Each row's part, from its dO . O. A sink is a key whose dP is zero."""
     lse = given.results.lse
     assert lse is not None
-    per_row = (sinks[:, None] - lse).exp() * (_lse_gradients(given) - dots)
+    per_row = (sinks[..., None] - lse).exp() * (_lse_gradients(given) - dots)
     return per_row.masked_fill(lse == -math.inf, 0)
 
 

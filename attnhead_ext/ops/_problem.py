@@ -1,7 +1,7 @@
 """One checked attention call, and the tensors that it produces."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Final, NamedTuple
 
 import torch
@@ -17,24 +17,25 @@ SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, Tensor? slopes, Tensor? windows, "
     "Tensor? kv_lengths, Tensor? query_spans, Tensor? key_spans, Tensor? seeds, float scale, "
     "float softcap, float dropout_p, bool causal, bool from_start, int left, int right, "
-    "int keep_first"
+    "int keep_first, bool tokens_first"
 )
 
 
 class Problem(NamedTuple):
     """The fields of `Problem` in csrc/common/params.h, but for the mask's summary.
 
-    A packed call has no batch dimensions in q, k and v. Its spans and seeds have one.
+    The options have every batch dimension, but may have a size of 1 in it. A packed call has no
+    batch dimensions, but for one in its spans and seeds.
     """
 
     q: Tensor  # [*batch, heads, queries, dim]
     k: Tensor  # [*batch, kv heads, keys, dim]
     v: Tensor  # [*batch, kv heads, keys, value dim]
     mask: Tensor | None  # broadcasts to [*batch, heads, queries, keys]
-    sinks: Tensor | None  # [heads]
-    slopes: Tensor | None  # [heads]
-    windows: Tensor | None  # [heads, 2]
-    kv_lengths: Tensor | None  # broadcasts to [*batch]
+    sinks: Tensor | None  # [*batch, heads]
+    slopes: Tensor | None  # [*batch, heads]
+    windows: Tensor | None  # [*batch, heads, 2]
+    kv_lengths: Tensor | None  # [*batch]
     query_spans: Tensor | None  # [sequences, 2]
     key_spans: Tensor | None  # [sequences, 2]
     seeds: Tensor | None  # [*batch, heads]
@@ -46,13 +47,35 @@ class Problem(NamedTuple):
     left: int
     right: int
     keep_first: int
+    tokens_first: bool  # lays out the output and the gradients as [*batch, tokens, heads, dim]
 
     @property
     def arithmetic(self) -> torch.dtype:
         return arithmetic_dtype(self.q.dtype)
 
     def has_no_queries(self) -> bool:
-        return 0 in self._per_query()
+        return self.q.numel() == 0 and 0 in self._per_query()
+
+    def heads_dims(self) -> list[int | None]:
+        """The dimension in which each tensor field has its heads."""
+        usual = self.q.ndim - 3
+        return [*[usual] * 7, None, None, None, usual if self.query_spans is None else 1]
+
+    def sequences(self) -> Iterator[tuple["Problem", slice, slice]]:
+        """Problems that are not packed, each with the rows of q and of k that it has.
+
+        For a packed call, the host must wait for the offsets.
+        """
+        if self.query_spans is None or self.key_spans is None:
+            yield self, slice(0, None), slice(0, None)
+            return
+        query_spans = read_spans("q_offsets", self.query_spans, self.q.shape[-2])
+        key_spans = read_spans("kv_offsets", self.key_spans, self.k.shape[-2])
+        unpacked = self._replace(query_spans=None, key_spans=None)
+        for index, (rows, keys) in enumerate(zip(query_spans, key_spans, strict=True)):
+            q, k, v = self.q[:, rows], self.k[:, keys], self.v[:, keys]
+            seeds = None if self.seeds is None else self.seeds[index]
+            yield unpacked._replace(q=q, k=k, v=v, seeds=seeds), rows, keys
 
     def exported(self, backend: Backend) -> tuple[Any, ...]:
         """What the kernels take. With a mask, this runs the kernel that summarizes it."""
@@ -64,7 +87,10 @@ class Problem(NamedTuple):
         return tensors + self[TENSOR_FIELDS:]
 
     def new_out(self) -> Tensor:
-        return self._new([*self._per_query(), self.v.shape[-1]])
+        q, value_dim = self.q, self.v.shape[-1]
+        if q.shape[-1] == value_dim and not self.tokens_first:  # the quickest way to allocate
+            return torch.empty_like(q, memory_format=torch.contiguous_format)
+        return self._new([*self._per_query(), value_dim])
 
     def new_lse(self) -> Tensor:
         return self._new(self._per_query(), self.arithmetic, unowned=-math.inf)
@@ -104,11 +130,26 @@ class Problem(NamedTuple):
     def _new(
         self, shape: Sequence[int], dtype: torch.dtype | None = None, unowned: float = 0.0
     ) -> Tensor:
-        """Packed tensors have tokens before heads. Tokens in no sequence keep `unowned`."""
-        if self.query_spans is None:
-            return self.q.new_empty(shape, dtype=dtype)
-        heads, tokens, *columns = shape
-        return self.q.new_full((tokens, heads, *columns), unowned, dtype=dtype).transpose(0, 1)
+        """In a packed call, tokens in no sequence keep `unowned`."""
+        if not self.tokens_first:
+            return self.q.new_empty(*shape, dtype=dtype)
+        dim, sizes = self.q.ndim - 3, list(shape)
+        sizes[dim], sizes[dim + 1] = sizes[dim + 1], sizes[dim]
+        new = self.q.new_empty(sizes, dtype=dtype)
+        if self.query_spans is not None:
+            new.fill_(unowned)
+        return new.transpose(dim, dim + 1).detach()  # a Function's output must not be a view
+
+
+def read_spans(name: str, spans: Tensor, tokens: int) -> list[slice]:
+    slices = [slice(*span) for span in spans.tolist()]
+    for span in slices:
+        if not 0 <= span.start <= span.stop <= tokens:
+            raise ValueError(
+                f"{name} goes from {span.start} to {span.stop}, and must never fall, "
+                f"nor leave 0 to {tokens}"
+            )
+    return slices
 
 
 class Results(NamedTuple):

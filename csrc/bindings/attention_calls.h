@@ -52,8 +52,8 @@ void decode(const Backend& backend, const pybind11::tuple& problem,
   Call call;
   DecodeParams p{};
   read_attention(call, p, problem, results);
-  const Argument partials = call.required("partials", results[4], p.partials);
-  p.splits = p.partials.rows / p.q.rows;
+  const Argument partials = call.optional("partials", results[4], p.partials);
+  p.splits = p.partials.present() ? p.partials.rows / p.q.rows : 1;
   partials.require_shape(p.q.heads, p.q.rows * p.splits, p.v.columns + 2)
       .require_dtype({arithmetic_dtype(p.q.dtype)});
   const bool fits = 0 < p.splits && p.splits <= 1024 && int64_t{p.q.heads} * p.q.rows <= kMaxLength;

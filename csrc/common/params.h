@@ -90,6 +90,7 @@ struct AttentionParams : Problem {
 // head are the rows of one tile, and its key tiles are dealt out to `splits` tasks.
 struct DecodeParams : AttentionParams {
   // A [heads, queries * splits, value dim + 2]: each split's output sums, maximum and sum.
+  // The CPU needs none for a single split.
   Tensor partials;
   int splits;
 };

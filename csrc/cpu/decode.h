@@ -25,6 +25,20 @@ __attribute__((flatten, noinline)) void dot_products(const Tile<A> q, const Tile
   }
 }
 
+template <typename A>
+A scalar_exp(A x) {
+  return exp_of<A>(broadcast(x))[0];
+}
+
+// Writes one query's output and lse. `out` and `sum` were added up with a shift of `max`.
+template <typename A>
+void write_row(const DecodeParams& p, int64_t batch, int head, int query, Tile<A> out, A max,
+               A sum) {
+  const auto row = finish_row(max, sum, sink_of<A>(p, batch, head), scalar_exp<A>);
+  unpack(out, p.out.matrix(batch, head).slice_rows({query, query + 1}), row.normalizer);
+  if (p.lse.present()) p.lse.matrix(batch, head).at<A>(query, 0) = row.shift + std::log(row.sum);
+}
+
 // See DecodeTask.
 template <typename A>
 class DecodeWorker {
@@ -32,7 +46,7 @@ class DecodeWorker {
   static int64_t tasks(const DecodeParams& p) { return DecodeTask::count(p); }
 
   explicit DecodeWorker(const DecodeParams& params) : p_(params) {
-    k_.tile(kDecodeKeys, p_.k.columns).fill(0);
+    k_.tile(std::min(kDecodeKeys, round_up(p_.k.rows, kLanes<A>)), p_.k.columns).fill(0);
   }
 
   void run(int64_t index) {
@@ -65,10 +79,16 @@ class DecodeWorker {
     }
 
     for (int row = 0; row < rows; ++row) {
+      const A shift = rows_[row].shift, sum = sum_of_lanes<A>(rows_[row].sums);
+      if (p_.splits == 1) {
+        write_row(p_, task.batch, task.head(p_, row), task.query(p_, row), out.single_row(row),
+                  shift, sum);
+        continue;
+      }
       const Matrix partial = task.partial(p_, row);
       unpack(out.single_row(row), partial);
-      partial.at<A>(0, v.columns) = rows_[row].shift;
-      partial.at<A>(0, v.columns + 1) = sum_of_lanes<A>(rows_[row].sums);
+      partial.at<A>(0, v.columns) = shift;
+      partial.at<A>(0, v.columns + 1) = sum;
     }
   }
 
@@ -125,7 +145,6 @@ class MergeWorker {
 
   void run(int64_t task) {
     const int head = take_digit(task, p_.q.heads), dim = p_.v.columns;
-    const auto exp = [](A x) { return exp_of<A>(broadcast(x))[0]; };
     for (int query = 0; query < p_.q.rows; ++query) {
       const Matrix partials =
           p_.partials.matrix(task, head).slice_rows({query * p_.splits, (query + 1) * p_.splits});
@@ -133,14 +152,11 @@ class MergeWorker {
       A max = -INFINITY, sum = 0;
       for (int i = 0; i < p_.splits; ++i) max = std::max(max, partials.at<A>(i, dim));
       for (int i = 0; i < p_.splits; ++i) {
-        weights.data[i] = exp(partials.at<A>(i, dim) - softmax_shift(max));
+        weights.data[i] = scalar_exp(partials.at<A>(i, dim) - softmax_shift(max));
         sum += weights.data[i] * partials.at<A>(i, dim + 1);
       }
-      const auto row = finish_row(max, sum, sink_of<A>(p_, task, head), exp);
       multiply(as_is(weights), pack(partials.block({0, p_.splits}, {0, dim}), parts_), out, ahead_);
-      unpack(out, p_.out.matrix(task, head).slice_rows({query, query + 1}), row.normalizer);
-      if (!p_.lse.present()) continue;
-      p_.lse.matrix(task, head).template at<A>(query, 0) = row.shift + std::log(row.sum);
+      write_row(p_, task, head, query, out, max, sum);
     }
   }
 

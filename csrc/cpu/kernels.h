@@ -46,7 +46,7 @@ void summarize_mask(const MaskSummaryParams& p, int threads) {
 void decode(const DecodeParams& p, int threads) {
   with_arithmetic(p.q, [&](auto a) {
     run_tasks<DecodeWorker<decltype(a)>>(threads, p);
-    run_tasks<MergeWorker<decltype(a)>>(threads, p);
+    if (p.splits > 1) run_tasks<MergeWorker<decltype(a)>>(threads, p);
   });
 }
 

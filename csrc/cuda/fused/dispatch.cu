@@ -58,6 +58,7 @@ void Backend::run(const AttentionParams& p) const {
 
 void Backend::run(const DecodeParams& p) const {
   require_fusable(*this, p);
+  if (!p.partials.present()) throw std::invalid_argument("partials must be a tensor");
   sm80::launch_decode(*this, p);
 }
 
