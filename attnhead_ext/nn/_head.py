@@ -20,11 +20,7 @@ class AttentionHead(nn.Module):
 
     def __init__(self, d_model: int, d_head: int, causal: bool = False, bias: bool = False) -> None:
         super().__init__()
-        for name, size in (("d_model", d_model), ("d_head", d_head)):
-            if not hasattr(size, "__index__"):
-                raise TypeError(f"{name} is a {type(size).__name__}, and must be an integer")
-            if size < 1:
-                raise ValueError(f"{name} is {size}, and must be at least 1")
+        require_sizes(d_model=d_model, d_head=d_head)
         if d_head > MAX_HEAD_DIM:
             raise ValueError(f"d_head is {d_head}, and the limit is {MAX_HEAD_DIM}")
         _arguments.require_flag("causal", causal)
@@ -61,6 +57,14 @@ class AttentionHead(nn.Module):
         _arguments.prepare_inputs(("the head", self.W_Q), ("x", x))
         _arguments.require_same_size("features", "x", x.shape[-1], "d_model", self.d_model)
         return _project(x, self.W_Q, self.b_Q), _project(x, self.W_K, self.b_K)
+
+
+def require_sizes(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if not hasattr(size, "__index__"):
+            raise TypeError(f"{name} is a {type(size).__name__}, and must be an integer")
+        if size < 1:
+            raise ValueError(f"{name} is {size}, and must be at least 1")
 
 
 def _project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -133,9 +133,13 @@ def require_attention_shapes(names: tuple[str, str, str], q: Tensor, k: Tensor, 
     require_same_size("dims", k_name, k.shape[-1], q_name, q.shape[-1])
     require_same_size("heads", v_name, v.shape[-3], k_name, k.shape[-3])
     require_same_size("tokens", v_name, v.shape[-2], k_name, k.shape[-2])
-    for name, dim in ((q_name, q.shape[-1]), (v_name, v.shape[-1])):
-        if dim > MAX_HEAD_DIM:
-            raise ValueError(f"{name} has a head dim of {dim}, and the limit is {MAX_HEAD_DIM}")
+    require_head_dim(q_name, q.shape[-1])
+    require_head_dim(v_name, v.shape[-1])
+
+
+def require_head_dim(name: str, dim: int) -> None:
+    if dim > MAX_HEAD_DIM:
+        raise ValueError(f"{name} has a head dim of {dim}, and the limit is {MAX_HEAD_DIM}")
 
 
 def resolve_scale(scale: float | None, dim: int) -> float:

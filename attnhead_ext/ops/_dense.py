@@ -14,6 +14,12 @@ from attnhead_ext.ops._problem import Problem
 from attnhead_ext.ops._stages import masked_softmax, per_head_product
 
 
+def attend(problem: Problem) -> tuple[Tensor, Tensor]:
+    """The output and the pattern that it comes from, both in the inputs' dtype."""
+    shown = pattern(problem).to(problem.q.dtype)
+    return per_head_product(shown, in_use(problem, problem.v).to(shown.dtype), 1.0), shown
+
+
 def pattern(problem: Problem, rows: Tensor | None = None) -> Tensor:
     """[*batch, heads, rows, keys], after dropout. `rows` lists queries; the default is all."""
     return dropped(problem, weights(problem, scores(problem, rows), rows), rows)

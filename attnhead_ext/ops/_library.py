@@ -61,7 +61,7 @@ def on_device(run: Callable[..., Any], tensor: Tensor, *arguments: Any) -> Any:
 
 def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`apply` without its search for transforms, which our callers have dealt with."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[arg-type,no-any-return]
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
 
 
 class Operator(torch.autograd.Function):

@@ -1,5 +1,7 @@
 """A mask: checking it, making it readable for the kernels, and the room for its gradient."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -17,10 +19,7 @@ def checked(
     """The mask with its own sizes, and as many dimensions as the scores."""
     if mask is None:
         return None
-    _arguments.require_tensor(name, mask)
-    _arguments.require_same_device((name, mask), per_query)
-    if mask.dtype not in (torch.bool, *_arguments.FLOAT_DTYPES):
-        raise TypeError(f"{name} has dtype {mask.dtype}, and must be boolean or floating-point")
+    require_mask(name, mask, per_query)
     shape = (*per_query[1].shape[:-1], keys)
     pairs = zip(reversed(mask.shape), reversed(shape), strict=False)
     if mask.dim() > len(shape) or any(size != 1 and size != full for size, full in pairs):
@@ -31,6 +30,22 @@ def checked(
     if follow_autocast and mask.is_floating_point():
         mask = _arguments.autocast(mask if mask.requires_grad else _without_expansion(mask))
     return _arguments.with_dimensions(mask, len(shape))
+
+
+def require_mask(name: str, mask: Tensor, beside: _arguments.Named) -> None:
+    _arguments.require_tensor(name, mask)
+    _arguments.require_same_device((name, mask), beside)
+    if mask.dtype not in (torch.bool, *_arguments.FLOAT_DTYPES):
+        raise TypeError(f"{name} has dtype {mask.dtype}, and must be boolean or floating-point")
+
+
+def both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """A mask with the effect of the two."""
+    if first is None or second is None:
+        return second if first is None else first
+    if first.dtype == torch.bool:
+        return first & second if second.dtype == torch.bool else second.where(first, -math.inf)
+    return first.where(second, -math.inf) if second.dtype == torch.bool else first + second
 
 
 def readable(mask: Tensor, input_dtype: torch.dtype) -> Tensor:

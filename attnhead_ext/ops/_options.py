@@ -50,7 +50,7 @@ def problem(
         kv_lengths = _kv_lengths(kv_lengths, q)
     seeds = None
     if type(dropout_p) is not float or dropout_p != 0:
-        dropout_p = _rate(dropout_p)
+        dropout_p = rate("dropout_p", dropout_p)
     if dropout_p:
         batch = q.shape[:-3] if spans[0] is None else spans[0].shape[:1]
         seeds = _dropout.draw_seeds((*batch, q.shape[-3]), q.device)
@@ -110,11 +110,11 @@ def _softcap(softcap: float) -> float:
     return float(softcap)
 
 
-def _rate(dropout_p: float) -> float:
-    _arguments.require_number("dropout_p", dropout_p)
-    if not 0 <= dropout_p <= 1:
-        raise ValueError(f"dropout_p is {dropout_p}, and must be between 0 and 1")
-    return float(dropout_p)
+def rate(name: str, chance: float) -> float:
+    _arguments.require_number(name, chance)
+    if not 0 <= chance <= 1:
+        raise ValueError(f"{name} is {chance}, and must be between 0 and 1")
+    return float(chance)
 
 
 def _slopes(slopes: Tensor, q: Tensor) -> Tensor:

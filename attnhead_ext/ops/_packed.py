@@ -46,14 +46,19 @@ def attention_packed(
     q, k, v = (tensor.transpose(0, 1) for tensor in _arguments.prepare_inputs(*named))
     _arguments.require_attention_shapes(("q", "k", "v"), q, k, v)
     _arguments.require_flag("return_lse", return_lse)
-    spans = _spans("q_offsets", q_offsets, q), _spans("kv_offsets", kv_offsets, q)
+    both = spans(q_offsets, kv_offsets, q)
+    options = (causal, scale, dropout_p, window, keep_first, softcap, alibi_slopes, sinks)
+    problem = _options.problem(q, k, v, None, *options, spans=both, tokens_first=True)
+    out, lse = attend(problem, return_lse)
+    return out.transpose(0, 1) if lse is None else (out.transpose(0, 1), lse.transpose(0, 1))
+
+
+def spans(q_offsets: Tensor, kv_offsets: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
+    both = _spans("q_offsets", q_offsets, q), _spans("kv_offsets", kv_offsets, q)
     _arguments.require_same_size(
         "entries", "kv_offsets", kv_offsets.shape[0], "q_offsets", q_offsets.shape[0]
     )
-    options = (causal, scale, dropout_p, window, keep_first, softcap, alibi_slopes, sinks)
-    problem = _options.problem(q, k, v, None, *options, spans=spans, tokens_first=True)
-    out, lse = attend(problem, return_lse)
-    return out.transpose(0, 1) if lse is None else (out.transpose(0, 1), lse.transpose(0, 1))
+    return both
 
 
 def _spans(name: str, offsets: Tensor, q: Tensor) -> Tensor:

@@ -1,0 +1,259 @@
+"""The drop-in for torch.nn.MultiheadAttention, whose heads can be seen, gated and removed."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from attnhead_ext import _dropout
+from attnhead_ext.nn import _torch_arguments
+from attnhead_ext.nn._head import AttentionHead, require_sizes
+from attnhead_ext.nn._low_rank import LowRank
+from attnhead_ext.nn._slices import keep_heads
+from attnhead_ext.ops import _arguments, _dense, _masks, _options
+from attnhead_ext.ops._attention_function import attend
+from attnhead_ext.ops._problem import Problem
+
+_KEPT_HEADS = "kept_heads"  # in the state_dict of a pruned module
+
+
+class MultiheadAttention(nn.MultiheadAttention):
+    """Takes torch's arguments and state_dict. A head keeps its number when others are pruned."""
+
+    gates: nn.Parameter | None
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        require_sizes(embed_dim=embed_dim, num_heads=num_heads)
+        if embed_dim % num_heads != 0:
+            raise ValueError(f"num_heads is {num_heads}, and must divide embed_dim's {embed_dim}")
+        _arguments.require_head_dim("each head", embed_dim // num_heads)
+        options = (bias, add_bias_kv, add_zero_attn, kdim, vdim, batch_first, device, dtype)
+        super().__init__(embed_dim, num_heads, _options.rate("dropout", dropout), *options)
+        self._kept = tuple(range(num_heads))
+        self.register_parameter("gates", None)
+        self.register_forward_pre_hook(_stay_out_of_the_fast_path)
+
+    @property
+    def heads(self) -> tuple[int, ...]:
+        """The numbers of the heads that are left, in the order of every per-head result."""
+        return self._kept
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """As torch's. Only `need_weights=False` keeps memory linear in tokens."""
+        if isinstance(query, Tensor) and query.is_nested:
+            if not (query is key is value and self.batch_first) or key_padding_mask is not None:
+                raise ValueError("a nested query needs self-attention, batch_first and no padding")
+            return self._on_nested(query, need_weights, attn_mask, average_attn_weights, is_causal)
+        problem = self._problem(query, key, value, key_padding_mask, attn_mask, is_causal)
+        per_head, weights = self._attend(problem, need_weights)
+        out = self._mixed(self._like(query, per_head).flatten(-2))
+        if weights is None:
+            return out, None
+        weights = self._returned_weights(weights, average_attn_weights)
+        return out, weights if query.ndim == 3 else weights[0]
+
+    def patterns(self, query: Tensor, key: Tensor, value: Tensor, **masks: Any) -> Tensor:
+        """[batch, heads, queries, keys]. `masks` are key_padding_mask, attn_mask and is_causal."""
+        pattern = _dense.pattern(problem := self._problem(query, key, value, **masks))
+        return (pattern if query.ndim == 3 else pattern[0]).to(problem.q.dtype)
+
+    def contributions(self, query: Tensor, key: Tensor, value: Tensor, **masks: Any) -> Tensor:
+        """[heads, *output shape]: what each head adds. The output is their sum and the bias."""
+        per_head, _ = self._attend(self._problem(query, key, value, **masks), False)
+        return torch.einsum("...hd,hde->h...e", self._like(query, per_head), self._W_O())
+
+    def head(self, number: int, causal: bool = False) -> AttentionHead:
+        """A copy of one head, without its gate."""
+        if not self._qkv_same_embed_dim or self.bias_k is not None or self.add_zero_attn:
+            raise ValueError("an AttentionHead has no kdim, vdim, add_bias_kv or add_zero_attn")
+        index = self._index(number)
+        tensors = {f"W_{name}": x[index] for name, x in zip("QKV", self._W_QKV(), strict=True)}
+        if has_bias := self.in_proj_bias is not None:
+            biases = self.in_proj_bias.view(3, self.num_heads, self.head_dim)[:, index]
+            tensors |= {f"b_{name}": x for name, x in zip("QKV", biases, strict=True)}
+        with torch.device("meta"):
+            head = AttentionHead(self.embed_dim, self.head_dim, causal, has_bias)
+        copies = {name: x.detach().clone().contiguous() for name, x in tensors.items()}
+        head.load_state_dict(copies, assign=True)
+        return head
+
+    def qk_circuit(self) -> LowRank:
+        """W_Q W_K^T, [heads, embed_dim, kdim]: a score is query @ this @ key / sqrt(head_dim)."""
+        W_Q, W_K, _ = self._W_QKV()
+        return LowRank(W_Q, W_K.mT)
+
+    def ov_circuit(self) -> LowRank:
+        """W_V W_O, [heads, vdim, embed_dim]: what a head writes for the value it attends to."""
+        return LowRank(self._W_QKV()[2], self._W_O())
+
+    def add_gates(self) -> nn.Parameter:
+        """Adds the parameter `gates`: a factor on each head's output, which starts at 1."""
+        if self.gates is None:
+            self.gates = nn.Parameter(self.out_proj.weight.new_ones(self.num_heads))
+        return self.gates
+
+    def prune(self, heads: Iterable[int]) -> None:
+        """Removes these heads' weights. The parameters are new, so make the optimizer again."""
+        removed = {self._index(number) for number in heads}
+        if not removed:
+            return
+        kept = [index for index in range(self.num_heads) if index not in removed]
+        for name in ("in_proj_weight", "in_proj_bias"):
+            keep_heads(self, name, 0, kept, self.head_dim, parts=3)
+        for name in ("q_proj_weight", "k_proj_weight", "v_proj_weight"):
+            keep_heads(self, name, 0, kept, self.head_dim)
+        for name in ("bias_k", "bias_v"):
+            keep_heads(self, name, 2, kept, self.head_dim)
+        keep_heads(self, "gates", 0, kept, 1)
+        keep_heads(self.out_proj, "weight", 1, kept, self.head_dim)
+        self._kept = tuple(self._kept[index] for index in kept)
+        self.num_heads, self.out_proj.in_features = len(kept), len(kept) * self.head_dim
+
+    @property
+    def _built_heads(self) -> int:
+        return int(self.embed_dim // self.head_dim)
+
+    def _index(self, number: int) -> int:
+        if number not in self._kept:
+            raise ValueError(f"there is no head {number!r}; the heads are {list(self._kept)}")
+        return self._kept.index(number)
+
+    def _in_weights(self) -> tuple[Tensor, ...]:
+        if self._qkv_same_embed_dim:
+            return self.in_proj_weight.tensor_split(3)
+        return self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
+
+    def _W_QKV(self) -> list[Tensor]:
+        """Each [heads, features, head_dim]."""
+        return [x.unflatten(0, (self.num_heads, self.head_dim)).mT for x in self._in_weights()]
+
+    def _W_O(self) -> Tensor:
+        return self.out_proj.weight.mT.view(self.num_heads, self.head_dim, self.embed_dim)
+
+    def _projected(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        """Q, K and V, each [batch, heads, tokens, head_dim]."""
+        inputs, bias = _torch_arguments.batch_first(self, query, key, value), self.in_proj_bias
+        if self._qkv_same_embed_dim and query is key and key is value:
+            q, k, v = linear(inputs[0], self.in_proj_weight, bias).tensor_split(3, -1)
+        else:
+            biases = [None] * 3 if bias is None else bias.tensor_split(3)
+            q, k, v = map(linear, inputs, self._in_weights(), biases)
+        if self.bias_k is not None and self.bias_v is not None:
+            k = torch.cat([k, self.bias_k.to(k.dtype).expand(len(k), -1, -1)], 1)
+            v = torch.cat([v, self.bias_v.to(v.dtype).expand(len(v), -1, -1)], 1)
+        if self.add_zero_attn:
+            k, v = (nn.functional.pad(x, (0, 0, 0, 1)) for x in (k, v))
+        return [x.unflatten(-1, (self.num_heads, self.head_dim)).transpose(1, 2) for x in (q, k, v)]
+
+    def _problem(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        attn_mask: Tensor | None = None,
+        is_causal: bool = False,
+    ) -> Problem:
+        q, k, v = self._projected(query, key, value)
+        q, k, v = _arguments.prepare_inputs(("query", q), ("key", k), ("value", v))
+        added = (self.bias_k is not None) + self.add_zero_attn
+        keys, mask, causal = k.shape[-2] - added, None, bool(is_causal)
+        if key_padding_mask is not None:
+            mask = _torch_arguments.padding_mask(key_padding_mask, q, keys, query.ndim == 3)
+        if attn_mask is not None:
+            own = _torch_arguments.attention_mask(attn_mask, q, keys, self._kept, self._built_heads)
+            mask = _masks.both(mask, own)
+        if causal and added:  # the added keys come last, yet every query sees them
+            earlier = q.new_ones(1, 1, q.shape[-2], keys, dtype=torch.bool).tril()
+            mask, causal = _masks.both(mask, earlier), False
+        mask = _torch_arguments.with_visible_keys(mask, added)
+        mask = _masks.checked("attn_mask", mask, ("query", q), k.shape[-2], follow_autocast=True)
+        problem = _options.problem(
+            q, k, v, mask, causal, None, 0.0, from_start=True, tokens_first=True
+        )
+        if not (self.training and self.dropout):
+            return problem
+        # A head's dropout does not depend on which others are here, or on other ranks.
+        seeds = _dropout.draw_seeds((len(q), self._built_heads), q.device)
+        seeds = seeds if self.num_heads == self._built_heads else seeds[:, list(self._kept)]
+        return problem._replace(dropout_p=_options.rate("dropout", self.dropout), seeds=seeds)
+
+    def _attend(self, problem: Problem, need_weights: bool) -> tuple[Tensor, Tensor | None]:
+        """The gated outputs, [batch, queries, heads, head_dim], and the patterns."""
+        out, weights = _dense.attend(problem) if need_weights else attend(problem, False)
+        out = out.transpose(1, 2)
+        return out if self.gates is None else out * self.gates[:, None].to(out.dtype), weights
+
+    def _like(self, query: Tensor, per_token: Tensor) -> Tensor:
+        """[batch, queries, ...] in the order of the query's dimensions."""
+        if query.ndim == 2:
+            return per_token[0]
+        return per_token if self.batch_first else per_token.transpose(0, 1)
+
+    def _mixed(self, joined: Tensor) -> Tensor:
+        out: Tensor = self.out_proj(joined)
+        return out
+
+    def _returned_weights(self, weights: Tensor, average: bool) -> Tensor:
+        return weights.sum(1) / max(self.num_heads, 1) if average else weights
+
+    def _on_nested(
+        self, nested: Tensor, need_weights: bool, mask: Tensor | None, average: bool, causal: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """TransformerEncoder makes such input in eval mode."""
+        x, lengths = _torch_arguments.padded(nested)
+        tokens = torch.arange(x.shape[1], device=x.device)
+        padding = tokens >= tokens.new_tensor(lengths)[:, None]
+        out, weights = self.forward(x, x, x, padding, need_weights, mask, average, causal)
+        rows = [sequence[:length] for sequence, length in zip(out, lengths, strict=True)]
+        return torch.nested.as_nested_tensor(rows, layout=nested.layout), weights
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.num_heads != self._built_heads:
+            destination[prefix + _KEPT_HEADS] = torch.tensor(self._kept, dtype=torch.long)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
+        """Takes on the state's pruning and gates. `state` is torch's copy."""
+        kept = state.pop(prefix + _KEPT_HEADS, None)
+        if kept is not None:
+            kept, mix = kept.tolist(), state.get(prefix + "out_proj.weight")
+            fits = mix is not None and mix.shape == (self.embed_dim, len(kept) * self.head_dim)
+            if not fits or kept != [number for number in self._kept if number in kept]:
+                raise ValueError(
+                    f"{prefix}{_KEPT_HEADS} is {kept}, which does not go with {prefix}out_proj."
+                    f"weight, or with this module's heads, {list(self._kept)}"
+                )
+            self.prune(set(self._kept) - set(kept))
+        if prefix + "gates" in state:
+            self.add_gates()
+        super()._load_from_state_dict(state, prefix, *others)
+
+
+def _stay_out_of_the_fast_path(*_: Any) -> None:
+    """In eval mode TransformerEncoderLayer runs its own attention, unless a module has a hook."""
