@@ -1,7 +1,9 @@
 """Attention heads on hand-written CUDA and CPU kernels. Only the names in __all__ are public."""
 
-from attnhead_ext import reference
+from attnhead_ext import distributed, hf, reference
 from attnhead_ext.nn._head import AttentionHead
+from attnhead_ext.nn._low_rank import LowRank
+from attnhead_ext.nn._multihead import MultiheadAttention
 from attnhead_ext.ops._attention import attention
 from attnhead_ext.ops._merge import merge_attention
 from attnhead_ext.ops._packed import attention_packed
@@ -10,9 +12,13 @@ from attnhead_ext.ops._stages import aggregate_values, masked_softmax, qk_scores
 
 __all__ = [
     "AttentionHead",
+    "LowRank",
+    "MultiheadAttention",
     "aggregate_values",
     "attention",
     "attention_packed",
+    "distributed",
+    "hf",
     "masked_softmax",
     "merge_attention",
     "qk_scores",

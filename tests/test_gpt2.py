@@ -1,13 +1,12 @@
 """Twelve AttentionHeads, loaded with GPT-2's weights, against that model's own layer."""
 
-import os
-
 import pytest
 import torch
 
 import attnhead_ext as ah
+import models
 
-MODEL, LAYER, HEADS, D_HEAD = "openai-community/gpt2", 5, 12, 64
+MODEL, LAYER, HEADS, D_HEAD = models.GPT2, 5, 12, 64
 TEXT = (
     "The ferry left the harbour at six, an hour before the fog came in. By the time the harbour "
     "master reached his office, the ferry had passed the lighthouse, and the lighthouse keeper had "
@@ -19,15 +18,7 @@ TEXT = (
 @pytest.fixture(scope="module")
 def layer():
     """The layer's attention module, with what it received and gave in a real training step."""
-    import transformers
-
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            MODEL, attn_implementation="eager"
-        )
-    except OSError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"cannot get {MODEL}: {error}")
+    tokenizer, model = models.tokenizer(MODEL), models.pretrained(MODEL)
     attention, seen = model.transformer.h[LAYER].attn, {}
 
     def record(_module, inputs, outputs):

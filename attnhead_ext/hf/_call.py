@@ -1,0 +1,112 @@
+"""One call of a transformers attention layer, as a Problem."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from attnhead_ext.hf._mask import Mask, Visible
+from attnhead_ext.ops import _arguments, _masks, _options, _packed
+from attnhead_ext.ops._problem import Problem
+
+# Models hand these down with the rest of their arguments, and they are not for attention.
+_NOT_FOR_ATTENTION = frozenset(
+    """
+    cache_position deterministic encoder_attention_mask encoder_hidden_states image_sizes
+    interpolate_pos_encoding labels logits_to_keep max_length_k max_length_q mm_token_type_ids
+    num_items_in_batch output_attentions output_hidden_states output_router_logits position_ids
+    return_dict seq_idx shift_labels token_type_ids use_cache
+    """.split()  # noqa: SIM905
+)
+
+
+@dataclass(slots=True)
+class Call:
+    """q, k and v are [batch, heads, tokens, dim]."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    visible: Visible
+    scale: float | None
+    dropout_p: float
+    softcap: float | None
+    sinks: Tensor | None
+    bias: Tensor | None
+
+    def problem(self, may_pack: bool = True) -> Problem:
+        """A packed one has the batch's rows end to end."""
+        q, k, v, visible = self.q, self.k, self.v, self.visible
+        mask, spans = visible.mask, (None, None)
+        if self.bias is not None:
+            mask = _masks.both(mask, self.bias)
+        if visible.offsets is not None and may_pack and mask is None:
+            q, k, v = (x.transpose(0, 1).flatten(1, 2) for x in (q, k, v))
+            spans = _packed.spans(*visible.offsets, q)  # type: ignore[assignment]
+        elif visible.offsets is not None:
+            mask = _masks.both(mask, self._same_sequence(*visible.offsets))
+        mask = _masks.checked("attention_mask", mask, ("query", q), k.shape[-2])
+        options = (visible.causal, self.scale, self.dropout_p, visible.window, 0, self.softcap)
+        return _options.problem(
+            *(q, k, v, mask, *options, None, self.sinks),
+            kv_lengths=visible.kv_lengths,
+            spans=spans,
+            tokens_first=True,
+        )
+
+    def _same_sequence(self, q_offsets: Tensor, kv_offsets: Tensor) -> Tensor:
+        def sequences(offsets: Tensor, x: Tensor) -> Tensor:
+            tokens = torch.arange(len(x) * x.shape[2], device=x.device).view(len(x), 1, -1)
+            return torch.searchsorted(offsets.long(), tokens, right=True)
+
+        return sequences(q_offsets, self.q)[..., None] == sequences(kv_offsets, self.k)[:, :, None]
+
+
+def checked(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    **others: Any,
+) -> Call:
+    for name, given in others.items():
+        if name not in _NOT_FOR_ATTENTION and given is not None:
+            hint = "; ah.attach(model).ablate() silences heads" if name == "head_mask" else ""
+            raise NotImplementedError(
+                f"{type(module).__name__} passed {name}, which the attnhead back end does not "
+                f"implement{hint}"
+            )
+    q, k, v = _arguments.prepare_inputs(("query", query), ("key", key), ("value", value))
+    _arguments.require_attention_shapes(("query", "key", "value"), q, k, v)
+    if isinstance(attention_mask, Mask):
+        visible = attention_mask.visible
+        if visible.causal or visible.window:
+            keys = attention_mask.shape[-1]
+            _arguments.require_same_size("tokens", "key", k.shape[-2], "attention_mask", keys)
+        if not q.is_cpu and attention_mask.device != q.device:
+            visible = visible.to(q.device)
+    elif attention_mask is not None:  # the caller's own, which says everything
+        visible = Visible(mask=attention_mask)
+    else:
+        causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
+        reach = None if sliding_window is None else (sliding_window - 1, sliding_window - 1)
+        visible = Visible(causal, reach)
+    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        if cu_seq_lens_q is None or cu_seq_lens_k is None or visible.kv_lengths is not None:
+            raise ValueError(
+                "cu_seq_lens_q and cu_seq_lens_k go together, and with no static cache"
+            )
+        visible = replace(visible, offsets=(cu_seq_lens_q, cu_seq_lens_k))
+    return Call(q, k, v, visible, scaling, dropout, softcap or None, s_aux, position_bias)

@@ -1,0 +1,156 @@
+"""Which keys a model's queries see, described without a tokens x tokens mask.
+
+transformers says that with a function of indices, built from a few known parts. What is built
+otherwise becomes its usual dense mask.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from transformers import masking_utils
+
+_READS_NO_ELEMENT = frozenset(
+    ["__get__", "__set__", "__len__", "dim", "size", "numel", "stride", "storage_offset"]
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Visible:
+    """In the terms of `attention`."""
+
+    causal: bool = False
+    window: tuple[int, int] | None = None
+    mask: Tensor | None = None  # [batch, 1, 1, keys] for padding, or else dense
+    kv_lengths: Tensor | None = None  # one number, for a static cache
+    offsets: tuple[Tensor, Tensor] | None = None  # of packed queries and keys, over the whole batch
+    first_key: int = 0  # its place in the sequence, which a sliding cache moves on
+
+    def to(self, device: torch.device) -> "Visible":
+        return replace(self, **tree_map_only(Tensor, lambda x: x.to(device), vars(self)))
+
+
+class Mask(Tensor):
+    """Stands for a boolean [batch, 1, queries, keys]. If a model computes on it, that is built."""
+
+    visible: Visible
+    dense: Callable[[], Tensor]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.__name__, kwargs or {}
+        if name == "__get__" and func.__self__.__name__ in ("T", "mT", "data"):
+            return func(args[0].dense())
+        if args and isinstance(mask := args[0], Mask):
+            if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+                raise NotImplementedError("this model edits its mask in place; use eager or sdpa")
+            with torch._C.DisableTorchFunctionSubclass():
+                if name in _READS_NO_ELEMENT:
+                    return func(*args, **kwargs)
+                if name in ("contiguous", "detach", "to"):
+                    like = func(mask.new_empty(0), *args[1:], **kwargs)
+                    if like.dtype == torch.bool:
+                        return _standing_for(mask.visible, mask.dense, mask.shape, like.device)
+        args, kwargs = tree_map_only(Mask, lambda x: x.dense().to(x.device), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def describe(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Any = masking_utils.causal_mask_function,
+    attention_mask: Tensor | None = None,
+    use_vmap: bool = False,
+    device: torch.device | str = "cpu",
+    **_: Any,
+) -> Tensor:
+    """The back end's mask function. The arguments that it ignores are hints."""
+    q_offset = q_offset + 0  # a static cache goes on to advance its tensor
+
+    def dense() -> Tensor:
+        sizes: Any = (batch_size, q_length, kv_length, q_offset, kv_offset)
+        mask = masking_utils.sdpa_mask(
+            *sizes,
+            mask_function,
+            attention_mask,
+            allow_is_causal_skip=False,
+            use_vmap=use_vmap,
+            device=device,
+        )
+        assert mask is not None
+        return mask
+
+    visible = _with_rule(Visible(first_key=kv_offset), mask_function)
+    if visible is not None and (visible.causal or visible.window):
+        visible = _with_last_query_at(visible, q_offset + q_length - kv_offset, kv_length, device)
+    if visible is None:
+        visible = Visible(mask=dense(), first_key=kv_offset)
+    elif attention_mask is not None:
+        real: Any = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        real = real[:, None, None, kv_offset : kv_offset + kv_length].bool()
+        if torch.compiler.is_compiling() or real.is_meta or not real.all():
+            visible = replace(visible, mask=real)
+    return _standing_for(visible, dense, (batch_size, 1, q_length, kv_length), device)
+
+
+def _standing_for(visible: Visible, dense: Any, shape: tuple[int, ...], device: Any) -> Mask:
+    mask = torch.ones((), dtype=torch.bool, device=device).expand(shape).as_subclass(Mask)
+    mask.visible, mask.dense = visible, dense
+    return mask
+
+
+def _with_rule(visible: Visible, rule: Any) -> Visible | None:
+    """What is left visible under one more mask function, or None if it is of no known kind."""
+    if rule is masking_utils.causal_mask_function:
+        return replace(visible, causal=True)
+    if rule is masking_utils.bidirectional_mask_function:
+        return visible
+    if getattr(rule, "__module__", None) != masking_utils.__name__ or not rule.__closure__:
+        return None
+    cells = zip(rule.__code__.co_freevars, rule.__closure__, strict=True)
+    given = {name: cell.cell_contents for name, cell in cells}
+    maker, size = rule.__qualname__.split(".")[0], given.get("sliding_window", -1)
+    if maker == "and_masks":
+        return _with_rules(visible, *given["mask_functions"])
+    if maker == "sliding_window_overlay" and visible.window is None and size >= 1:
+        return replace(visible, window=(size - 1, -1))
+    if maker == "sliding_window_bidirectional_overlay" and visible.window is None and size >= 0:
+        return replace(visible, window=(size, size))
+    if maker == "remap_positions_for_packed_sequence":  # distances in a sequence stay the same
+        return _with_rule(visible, given["mask_function"])
+    if maker == "packed_sequence_mask_function":
+        offsets = _offsets(given["packed_sequence_mask"])
+        return replace(visible, offsets=(offsets, offsets))
+    return None
+
+
+def _with_rules(visible: Visible | None, *rules: Any) -> Visible | None:
+    for rule in rules:
+        visible = None if visible is None else _with_rule(visible, rule)
+    return visible
+
+
+def _with_last_query_at(
+    visible: Visible, used: int | Tensor, keys: int, device: Any
+) -> Visible | None:
+    """`used` counts the keys up to the last query's own."""
+    if not isinstance(used, Tensor) and used == keys:
+        return visible
+    fits = used.numel() == 1 if isinstance(used, Tensor) else 0 <= used <= keys
+    if not (visible.causal and fits):
+        return None
+    return replace(visible, kv_lengths=torch.as_tensor(used, device=device))
+
+
+def _offsets(sequence_ids: Tensor) -> Tensor:
+    """From [batch, tokens] numbers that rise from 0 in each row."""
+    counts = sequence_ids[:, -1:] + 1
+    rising = (sequence_ids + counts.cumsum(0) - counts).flatten()
+    count = len(rising) if torch.compiler.is_compiling() else int(counts.sum())
+    return torch.searchsorted(rising, torch.arange(count + 1, device=rising.device))
