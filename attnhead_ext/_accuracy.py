@@ -8,9 +8,14 @@ in 16 bits and otherwise 64.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from attnhead_ext import reference as _reference
+from attnhead_ext._unfused import statistics_of, weight_on
+from attnhead_ext.ops._statistics import HeadStats, head_stats
 
 Tensors = Tensor | tuple[Tensor, ...]
 Function = Callable[..., Tensors]
@@ -86,3 +91,35 @@ def _distance(result: Tensor, exact: Tensor) -> float:
 
 def _largest(tensor: Tensor) -> float:
     return tensor.abs().max().item() if tensor.numel() else 0.0
+
+
+def statistics_errors(
+    q: Tensor, k: Tensor, targets: Tensor, found: HeadStats | None = None, **options: Any
+) -> dict[str, Error]:
+    """Those of `head_stats`, which are held to float32's rule whatever the inputs' dtype.
+
+    The error of argmax is by how much its key's weight falls short of the largest.
+    """
+    found = found or head_stats(q, k, targets=targets, **options)
+
+    def from_the_reference(dtype: torch.dtype) -> tuple[Tensor, HeadStats]:
+        keys = k.shape[-2]
+        identity = torch.eye(keys, dtype=dtype, device=k.device).expand(*k.shape[:-1], keys)
+        pattern, lse = _reference.attention(
+            q.to(dtype), k.to(dtype), identity, return_lse=True, **options
+        )
+        return pattern, statistics_of(pattern, lse, targets)
+
+    dtype = torch.promote_types(q.dtype, torch.float32)
+    (_, plain), (pattern, exact) = map(from_the_reference, (dtype, torch.float64))
+    errors = {
+        name: _error(dtype, result, getattr(plain, name), getattr(exact, name), factor=2)
+        for name, result in found._asdict().items()
+        if result is not None and name != "argmax"
+    }
+    if found.argmax is not None and exact.argmax is not None:
+        weights = [weight_on(pattern, key) for key in (found.argmax, exact.argmax)]
+        wrongly_blind = ((found.argmax < 0) != (exact.argmax < 0)).any()
+        allowed = 64 * torch.finfo(dtype).eps
+        errors["argmax"] = Error(torch.inf if wrongly_blind else _distance(*weights), allowed)
+    return errors

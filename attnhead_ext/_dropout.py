@@ -19,10 +19,11 @@ def factor(dropout_p: float) -> float:
     return 1 / (1 - dropout_p) if dropout_p < 1 else 0.0
 
 
-def kept(seeds: Tensor, dropout_p: float, queries: int, keys: int) -> Tensor:
-    """Boolean [*seeds.shape, queries, keys]."""
+def kept(seeds: Tensor, dropout_p: float, queries: int | Tensor, keys: int) -> Tensor:
+    """Boolean [*seeds.shape, queries, keys]. `queries` counts them, or lists some."""
     seeds = seeds[..., None, None]
-    query = torch.arange(queries, device=seeds.device)[:, None]
+    query = queries if isinstance(queries, Tensor) else torch.arange(queries, device=seeds.device)
+    query = query[:, None]
     draw = torch.arange(-(-keys // 32) * 4, device=seeds.device)
     words = torch.stack(philox(seeds, query, draw), dim=-1)  # [..., queries, draws, 4]
     key = torch.arange(keys, device=seeds.device)

@@ -29,6 +29,7 @@ USEFUL_OPERATIONS = {
     "fused_forward": 4,
     "fused_backward": 10,
     "decode": 4,
+    "fused_statistics": 2,
     "tensor_core_product": 2,
 }
 USEFUL_OPERATIONS |= {"hopper_forward": 4, "hopper_backward": 10}
@@ -56,10 +57,13 @@ class Workload:
     mask_dtype: torch.dtype | None = None
     staged: bool = False
     decoding: bool = False  # one query, for each of DECODING_HEADS that share K and V
+    statistics: bool = False
 
     def __str__(self) -> str:
         words = [str(self.dtype), f"dim {self.dim}"]
-        words += [name for name in ("causal", "staged", "decoding") if getattr(self, name)]
+        words += [
+            name for name in ("causal", "staged", "decoding", "statistics") if getattr(self, name)
+        ]
         words += [f"{self.mask_dtype} mask"] if self.mask_dtype else []
         return " ".join(words).replace("torch.", "")
 
@@ -78,6 +82,8 @@ class Workload:
         with emulator.emulating(architecture, kernel=kernel), emulator.counting() as launches:
             if self.decoding:
                 ah.attention(inputs[0][:1].expand(DECODING_HEADS, 1, -1), *inputs[1:])
+            elif self.statistics:
+                ah.head_stats(inputs[0], inputs[1], stats=["entropy"])
             else:
                 value_and_gradients(partial(attend, mask=mask, causal=self.causal), inputs, grad)
         return list(launches)
@@ -89,6 +95,7 @@ def workloads(tokens: int) -> Iterator[Workload]:
         yield Workload(tokens, dim, causal=True)
         yield Workload(tokens, dim, mask_dtype=torch.bool)
         yield Workload(tokens, dim, decoding=True)
+        yield Workload(tokens, dim, statistics=True)
     for dtype in (torch.bfloat16, torch.float32):
         yield Workload(tokens, 64, dtype, staged=True)
 

@@ -10,7 +10,13 @@ from typing import Any
 import torch
 
 import attnhead_ext as ah
-from attnhead_ext._accuracy import Function, measure_errors, measure_inference_errors, seeded
+from attnhead_ext._accuracy import (
+    Function,
+    measure_errors,
+    measure_inference_errors,
+    seeded,
+    statistics_errors,
+)
 from attnhead_ext._unfused import staged_attention
 from attnhead_ext.ops import _backend
 
@@ -44,6 +50,11 @@ class Case:
                 errors = measure_inference_errors(ours, exact, inputs)
             else:
                 errors = measure_errors(ours, exact, inputs, grad)
+            if self.attend is ah.attention and self.kernel == "sm80" and not self.decoding:
+                options.pop("dropout_p", None)
+                targets = torch.arange(queries, device=device)
+                q, k, _ = inputs
+                errors += statistics_errors(q, k, targets, causal=True, **options).values()
         if not all(error.passed for error in errors):
             raise SystemExit(f"wrong result for {self}: {errors}")
 

@@ -188,4 +188,4 @@ def test_the_extension_checks_again_what_python_has_checked(name, wrong):
         for fields in (_options.problem(q, k, k, None, False, 1, 0), Results(q, None, None))
     )
     with pytest.raises(ValueError, match=f"^{name} must"):
-        backend.kernels.attention(problem.exported(backend), backend.capsules(*results, None))
+        backend.kernels.attention(problem.exported(backend), backend.handles(*results, None))

@@ -19,7 +19,7 @@ def test_check_prints_a_line_for_each_family(tmp_path):
     command = [sys.executable, "-m", "attnhead_ext", "check"]
     lines = subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()
     for name in _backend.CPU_INSTRUCTION_SETS:
-        for function in ("attention", "staged"):
+        for function in ("attention", "staged", "head_stats"):
             (line,) = (line for line in lines if line.startswith(f"cpu {name} {function} "))
             assert line.split()[-1] == "ok"
 

@@ -23,6 +23,7 @@ def samples():
         q[0], k[0], v[0], None, True, 0.5, 0.0, spans=spans, tokens_first=True
     )
     saved, packed_saved = ops._attention(*problem, True), ops._attention(*packed, True)
+    detached = [x.detach() if torch.is_tensor(x) else x for x in problem]
     return {
         "_product": (q, k.mT, 4, 0.5),
         "_softmax": (q, None, True),
@@ -31,6 +32,7 @@ def samples():
         "_attention in inference": (*problem, False),
         "_attention with tokens first": (*problem._replace(tokens_first=True), True),
         "_attention packed": (*packed, True),
+        "_statistics": (*detached, torch.ones(2, 4, 5).long(), None, *[True] * 4, False),
         "_attention_backward": (*saved[:2], *saved, True, *problem),
         "_attention_backward packed": (packed_saved[0], None, *packed_saved, False, *packed),
     }
@@ -73,4 +75,6 @@ def test_a_trace_records_the_operator():
 
 def test_public_names():
     assert all(hasattr(ah, name) for name in ah.__all__)
-    assert not [name for name in dir(ah.ops) + dir(ah.nn) if not name.startswith("_")]
+    assert not [
+        name for name in dir(ah.ops) + dir(ah.nn) + dir(ah.analysis) if not name.startswith("_")
+    ]

@@ -107,6 +107,15 @@ def require_same_size(what: str, name: str, size: int, other_name: str, other_si
         raise ValueError(f"{name} has {size} {what}, but {other_name} has {other_size}")
 
 
+def require_broadcast(name: str, tensor: Tensor, whose: str, shape: tuple[int, ...]) -> None:
+    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.dim() > len(shape) or any(size != 1 and size != full for size, full in pairs):
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)}, which does not broadcast to {whose} "
+            f"{list(shape)}"
+        )
+
+
 def require_grouped_heads(shared: Named, per_query: Named) -> None:
     heads, query_heads = shared[1].shape[-3], per_query[1].shape[-3]
     if heads != query_heads and (heads == 0 or query_heads % heads != 0):

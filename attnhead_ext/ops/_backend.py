@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 try:
     import attnhead_ext._C as _C
@@ -41,12 +40,13 @@ class Backend:
 
     kernels: "_C.Cpu | _C.Cuda"
     cuda: "_C.Cuda | None" = None  # the same object, when it is a GPU's
-    export: Callable[[Tensor], Any] = to_dlpack
+    export: Callable[[Tensor], Any] | None = None  # for the emulator, which relabels CPU tensors
     hopper: bool = False  # whether the fused kernels are those of sm_90
 
-    def capsules(self, *tensors: Tensor | None) -> tuple[Any, ...]:
-        export = self.export
-        return tuple([None if tensor is None else export(tensor) for tensor in tensors])
+    def handles(self, *tensors: Tensor | None) -> tuple[Any, ...]:
+        if self.export is None:
+            return tensors
+        return tuple(None if tensor is None else self.export(tensor) for tensor in tensors)
 
 
 def backend_for(tensor: Tensor) -> Backend:

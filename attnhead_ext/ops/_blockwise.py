@@ -4,7 +4,7 @@ This serves whatever the fused CUDA kernels do not. Scores stay in the arithmeti
 sum has a fixed order. The kernels skip the cells of a block that no query sees.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,11 +30,11 @@ class Block:
         assert backend.cuda is not None
         self.problem, self.queries = problem, slice(queries.start, queries.stop)
         self.shape = (*problem.q.shape[:-2], len(queries), problem.k.shape[-2])
-        self._cuda, self._capsules = backend.cuda, backend.capsules
+        self._cuda, self._handles = backend.cuda, backend.handles
         self._where = (exported, queries.start, queries.stop)
         cells = [-(-size // self._cuda.live_cell) for size in self.shape[-2:]]
         self.live = problem.q.new_empty((*self.shape[:-3], map_heads, *cells), dtype=torch.uint8)
-        self._cuda.find_live_cells(*self._where, self._capsules(self.live))
+        self._cuda.find_live_cells(*self._where, self._handles(self.live))
 
     def new(self, dtype: torch.dtype) -> Tensor:
         """For a number on each of the block's query-key pairs."""
@@ -42,7 +42,7 @@ class Block:
 
     def pair_up(self, per_query: Tensor, per_key: Tensor, out: Tensor, scale: float) -> Tensor:
         """out = scale * per_query @ per_key.mT"""
-        tensors = self._capsules(per_query, per_key.mT, out, self.live)
+        tensors = self._handles(per_query, per_key.mT, out, self.live)
         self._cuda.live_product(tensors, scale, False, self._cuda.LiveCells.of_out)
         return out
 
@@ -50,12 +50,12 @@ class Block:
         self, pairs: Tensor, per_key: Tensor, out: Tensor, scale: float, live: Tensor | None = None
     ) -> None:
         """out = scale * pairs @ per_key"""
-        tensors = self._capsules(pairs, per_key, out, self.live if live is None else live)
+        tensors = self._handles(pairs, per_key, out, self.live if live is None else live)
         self._cuda.live_product(tensors, scale, False, self._cuda.LiveCells.of_left)
 
     def sum_queries(self, pairs: Tensor, per_query: Tensor, out: Tensor, scale: float) -> None:
         """out += scale * pairs.mT @ per_query"""
-        tensors = self._capsules(pairs.mT, per_query, out, self.live)
+        tensors = self._handles(pairs.mT, per_query, out, self.live)
         self._cuda.live_product(tensors, scale, True, self._cuda.LiveCells.of_left_transposed)
 
     def scores(self) -> Tensor:
@@ -64,7 +64,14 @@ class Block:
 
     def pattern(self, scores: Tensor, lse: Tensor | None) -> Tensor:
         pattern = self.new(self.problem.q.dtype)
-        self._cuda.block_weights(*self._where, self._capsules(self.live, scores, pattern, lse))
+        self._cuda.block_weights(*self._where, self._handles(self.live, scores, pattern, lse))
+        return pattern
+
+    def statistics(self, per_query: Sequence[Tensor | None], weighs: bool) -> Tensor | None:
+        """Fills in the block's rows of the results. Returns the weights that key mass sums."""
+        pattern = self.new(self.problem.arithmetic) if weighs else None
+        tensors = self._handles(self.live, self.scores(), pattern)
+        self._cuda.block_statistics(*self._where, tensors, self._handles(*per_query))
         return pattern
 
     def gradients(
@@ -77,7 +84,7 @@ class Block:
         pattern, grad_scores = self.new(self.problem.q.dtype), self.new(self.problem.q.dtype)
         forward = (self.live, self.scores(), pattern, None)
         backward = (grad_pattern, grad_lse, grad_scores, grad_logits)
-        self._cuda.block_gradients(*self._where, self._capsules(*forward, *backward))
+        self._cuda.block_gradients(*self._where, self._handles(*forward, *backward))
         return pattern, grad_scores
 
 
@@ -90,6 +97,19 @@ def forward(backend: Backend, problem: Problem, results: Results) -> None:
         block.sum_keys(pattern, block.problem.v, out[..., rows, :], 1.0)
         if row_state is not None and row_state.shape[-1] > 2:
             block.sum_keys(pattern, block.problem.v, row_state[..., rows, 2:], 1.0)
+        del pattern  # before the next block allocates its own
+
+
+def statistics(
+    backend: Backend, problem: Problem, per_query: Sequence[Tensor | None], key_mass: Tensor | None
+) -> None:
+    for block, rows, keys in _blocks(backend, problem):
+        first = rows.start - block.queries.start
+        sequence = slice(first, first + block.problem.q.shape[-2])
+        pattern = block.statistics([_part(x, sequence) for x in per_query], key_mass is not None)
+        if pattern is not None and key_mass is not None:
+            ones = pattern.new_ones(*pattern.shape[:-1], 1)
+            block.sum_queries(pattern, ones, key_mass[..., keys, None], 1.0)
         del pattern  # before the next block allocates its own
 
 

@@ -30,7 +30,7 @@ def fused(backend: Backend, problem: Problem, results: Results) -> None:
         *matrices, queries, _ = problem.q.shape
         shape = (*matrices, queries * splits, problem.v.shape[-1] + 2)
         partials = problem.q.new_empty(shape, dtype=problem.arithmetic)
-    backend.kernels.decode(problem.exported(backend), backend.capsules(*results, None, partials))
+    backend.kernels.decode(problem.exported(backend), backend.handles(*results, None, partials))
 
 
 def on_stages(backend: Backend, problem: Problem, results: Results) -> None:

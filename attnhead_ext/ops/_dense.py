@@ -66,8 +66,9 @@ def dropped(problem: Problem, per_key: Tensor, rows: Tensor | None = None) -> Te
         per_key = per_key[..., :keys]
     if problem.seeds is None:
         return per_key
-    kept = _dropout.kept(problem.seeds, problem.dropout_p, problem.q.shape[-2], keys)
-    return per_key * _of_rows(kept, rows) * _dropout.factor(problem.dropout_p)
+    queries = problem.q.shape[-2] if rows is None else rows
+    kept = _dropout.kept(problem.seeds, problem.dropout_p, queries, keys)
+    return per_key * kept * _dropout.factor(problem.dropout_p)
 
 
 def in_use(problem: Problem, per_key: Tensor) -> Tensor:

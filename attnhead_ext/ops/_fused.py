@@ -22,7 +22,7 @@ def fits_tensor_cores(backend: Backend, problem: Problem, may_copy_keys: bool = 
 
 
 def forward(backend: Backend, problem: Problem, results: Results) -> None:
-    written = backend.capsules(*results, _tile_counter(backend, problem))
+    written = backend.handles(*results, _tile_counter(backend, problem))
     backend.kernels.attention(problem.exported(backend), written)
 
 
@@ -32,7 +32,7 @@ def on_tensor_cores(
     problem: Problem,
     results: Results,
 ) -> None:
-    chunked, value_dim = _chunked_problem(problem), problem.v.shape[-1]
+    chunked, value_dim = chunked_problem(problem), problem.v.shape[-1]
     if value_dim % _CHUNK == 0:
         return run(backend, chunked, results)
     padded = chunked.new_out()
@@ -48,7 +48,7 @@ def backward_on_cpu(backend: Backend, problem: Problem, given: Backward) -> Grad
 
 def backward_on_tensor_cores(backend: Backend, problem: Problem, given: Backward) -> Gradients:
     assert backend.cuda is not None
-    chunked = _chunked_problem(problem)
+    chunked = chunked_problem(problem)
     q, v = chunked.q, chunked.v
     per_head = backend.cuda.workspace_shape(q.shape[-2], q.shape[-1], v.shape[-1])
     workspace = q.new_zeros((*q.shape[:-2], *per_head), dtype=torch.float32)
@@ -74,8 +74,8 @@ def _backward(
     results, grad_out, grad_lse, grad_mask = given
     backend.kernels.attention_backward(
         problem.exported(backend),
-        backend.capsules(results.out, None, results.row_state, _tile_counter(backend, problem)),
-        backend.capsules(grad_out, grad_lse, *grads, grad_mask, workspace),
+        backend.handles(results.out, None, results.row_state, _tile_counter(backend, problem)),
+        backend.handles(grad_out, grad_lse, *grads, grad_mask, workspace),
     )
 
 
@@ -100,5 +100,5 @@ def _chunked(tensor: Tensor) -> Tensor:
     return padded
 
 
-def _chunked_problem(problem: Problem) -> Problem:
+def chunked_problem(problem: Problem) -> Problem:
     return problem._replace(q=_chunked(problem.q), k=_chunked(problem.k), v=_chunked(problem.v))

@@ -21,14 +21,9 @@ def checked(
         return None
     require_mask(name, mask, per_query)
     shape = (*per_query[1].shape[:-1], keys)
-    pairs = zip(reversed(mask.shape), reversed(shape), strict=False)
-    if mask.dim() > len(shape) or any(size != 1 and size != full for size, full in pairs):
-        raise ValueError(
-            f"{name} has shape {list(mask.shape)}, which does not broadcast to the scores' "
-            f"{list(shape)}"
-        )
+    _arguments.require_broadcast(name, mask, "the scores'", shape)
     if follow_autocast and mask.is_floating_point():
-        mask = _arguments.autocast(mask if mask.requires_grad else _without_expansion(mask))
+        mask = _arguments.autocast(mask if mask.requires_grad else without_expansion(mask))
     return _arguments.with_dimensions(mask, len(shape))
 
 
@@ -50,7 +45,7 @@ def both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
 
 def readable(mask: Tensor, input_dtype: torch.dtype) -> Tensor:
     """The mask in a dtype that the kernels read beside such inputs."""
-    mask = _without_expansion(mask)
+    mask = without_expansion(mask)
     if mask.dtype in (torch.bool, torch.float32, input_dtype):
         return mask
     return converted(mask, torch.float32)
@@ -68,7 +63,7 @@ def summary(backend: Backend, mask: Tensor) -> Tensor:
     """See csrc/common/mask_summary.h."""
     cells = [-(-size // cell) for size, cell in zip(mask.shape[-2:], MASK_CELL, strict=True)]
     result = mask.new_empty((*mask.shape[:-2], *cells), dtype=torch.uint8)
-    backend.kernels.summarize_mask(backend.capsules(mask, result))
+    backend.kernels.summarize_mask(backend.handles(mask, result))
     return result
 
 
@@ -83,7 +78,7 @@ def zeroed_gradient(mask: Tensor, q: Tensor) -> Tensor:
     return q.new_zeros(shape, dtype=arithmetic_dtype(q.dtype))
 
 
-def _without_expansion(tensor: Tensor) -> Tensor:
+def without_expansion(tensor: Tensor) -> Tensor:
     """Undoes `expand`, so that nothing reads or copies more than the tensor stores."""
     if 0 not in tensor.stride():
         return tensor

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attnhead_ext import _dropout
-from attnhead_ext.ops import _arguments
+from attnhead_ext.ops import _arguments, _masks
 from attnhead_ext.ops._backend import MAX_LENGTH, arithmetic_dtype
 from attnhead_ext.ops._problem import Problem, read_spans
 
@@ -57,6 +57,37 @@ def problem(
     tensors = (q, k, v, mask, sinks, alibi_slopes, windows, kv_lengths, spans[0], spans[1], seeds)
     geometry = (causal, from_start, left, right, keep_first)
     return Problem(*tensors, scale, softcap, dropout_p, *geometry, tokens_first)
+
+
+def problem_without_values(
+    q: Tensor,
+    k: Tensor,
+    mask: Tensor | None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    window: Window | None = None,
+    keep_first: int = 0,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    kv_lengths: Tensor | None = None,
+    **unknown: object,
+) -> Problem:
+    """From users' arguments. Its V has no dims."""
+    if unknown:
+        raise TypeError(f"{', '.join(unknown)} is no option of the pattern")
+    q, k = _arguments.prepare_inputs(("q", q), ("k", k))
+    _arguments.require_attention_shapes(("q", "k", "k"), q, k, k)
+    mask = _masks.checked("mask", mask, ("q", q), k.shape[-2], follow_autocast=True)
+    options = (causal, scale, dropout_p, window, keep_first, softcap, alibi_slopes, sinks)
+    return problem(q, k, k[..., :0], mask, *options, kv_lengths=kv_lengths)
+
+
+def per_query(name: str, tensor: Tensor, q: Tensor) -> Tensor:
+    _arguments.require_broadcast(name, tensor, "the queries'", q.shape[:-1])
+    return tensor.expand(q.shape[:-1])
 
 
 def integers(name: str, tensor: Tensor, q: Tensor) -> Tensor:

@@ -83,7 +83,7 @@ class Problem(NamedTuple):
         if mask is not None:
             mask = _masks.readable(mask, self.q.dtype)
             summary = _masks.summary(backend, mask)
-        tensors = backend.capsules(self.q, self.k, self.v, mask, *self[4:TENSOR_FIELDS], summary)
+        tensors = backend.handles(self.q, self.k, self.v, mask, *self[4:TENSOR_FIELDS], summary)
         return tensors + self[TENSOR_FIELDS:]
 
     def new_out(self) -> Tensor:

@@ -75,7 +75,7 @@ class _Product(Operator):
         out = _Product.allocate(*arguments)
         if 0 in (left.numel(), right.numel(), heads):
             return out.zero_()
-        backend.kernels.product(backend.capsules(left, right, out), scale)
+        backend.kernels.product(backend.handles(left, right, out), scale)
         return out
 
     @staticmethod
@@ -118,7 +118,7 @@ class _Softmax(Operator):
         scores, mask, causal = arguments
         pattern = _Softmax.allocate(scores)
         mask = None if mask is None else _masks.readable(mask, scores.dtype)
-        backend.kernels.softmax(backend.capsules(scores, mask, pattern), causal)
+        backend.kernels.softmax(backend.handles(scores, mask, pattern), causal)
         return pattern
 
     @staticmethod
@@ -150,7 +150,7 @@ class _SoftmaxBackward(Operator):
     @staticmethod
     def run(backend: Backend, *arguments: Any) -> Any:
         grad_scores = _Softmax.allocate(*arguments)
-        backend.kernels.softmax_backward(backend.capsules(*arguments, grad_scores))
+        backend.kernels.softmax_backward(backend.handles(*arguments, grad_scores))
         return grad_scores
 
     @staticmethod

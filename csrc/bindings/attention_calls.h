@@ -62,6 +62,38 @@ void decode(const Backend& backend, const pybind11::tuple& problem,
   call.launch(backend, p);
 }
 
+// `tensors` starts with the fields of Statistics.
+inline void read_statistics(Call& call, Statistics& p, const Problem& problem,
+                            const pybind11::tuple& tensors) {
+  const auto per_query = [&](const char* name, int field, Tensor& tensor, DType dtype) {
+    return call.optional(name, tensors[field], tensor, Dims::kHeadsAndRows)
+        .require_shape(problem.q.heads, problem.q.rows)
+        .require_dtype({dtype});
+  };
+  const DType arithmetic = arithmetic_dtype(problem.q.dtype);
+  per_query("targets", 0, p.targets, DType::kInt64);
+  per_query("counted", 1, p.counted, DType::kBool);
+  per_query("entropy", 2, p.entropy, arithmetic);
+  per_query("max_logit", 3, p.max_logit, arithmetic);
+  per_query("target_mass", 4, p.target_mass, arithmetic);
+  per_query("argmax", 5, p.argmax, DType::kInt64);
+}
+
+template <typename Backend>
+void statistics(const Backend& backend, const pybind11::tuple& problem,
+                const pybind11::tuple& tensors, int shares) {
+  Call call;
+  StatisticsParams p{};
+  read_problem(call, p, problem);
+  read_statistics(call, p, p, tensors);
+  p.shares = shares;
+  call.optional("key_mass", tensors[6], p.key_mass)
+      .require_shape(p.q.heads, shares, p.k.rows)
+      .require_dtype({arithmetic_dtype(p.q.dtype)})
+      .require(0 < shares && shares <= 1024, "have 1 to 1024 shares");
+  call.launch(backend, p);
+}
+
 // `gradients` is (grad_out, grad_lse, grad_q, grad_k, grad_v, grad_mask, workspace).
 template <typename Backend>
 void attention_backward(const Backend& backend, const pybind11::tuple& problem,

@@ -17,6 +17,7 @@ pybind11::class_<Backend> bind_backend(pybind11::module_& module, const char* na
       .def("attention", &attention<Backend>)
       .def("decode", &decode<Backend>)
       .def("attention_backward", &attention_backward<Backend>)
+      .def("statistics", &statistics<Backend>)
       .def("busy_tasks", &Backend::busy_tasks);
 }
 

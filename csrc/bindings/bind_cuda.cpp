@@ -20,6 +20,7 @@ void bind_cuda(pybind11::module_& module) {
       .def("live_product", &live_product)
       .def("find_live_cells", &find_live_cells)
       .def("block_weights", &block_weights)
+      .def("block_statistics", &block_statistics)
       .def("block_gradients", &block_gradients)
       .def("has_tensor_cores", &cuda::Backend::has_tensor_cores)
       .def("has_warpgroups", &cuda::Backend::has_warpgroups)

@@ -7,7 +7,7 @@
 
 namespace attnhead::bindings {
 
-using Capsule = pybind11::handle;
+using Handle = pybind11::handle;
 
 // Whether `device` is where the back end's kernels run. Defined beside each back end's binding.
 template <typename Backend>
@@ -17,42 +17,40 @@ class Call {
  public:
   Call() { arguments_.reserve(24); }
 
-  Argument optional(const char* name, Capsule capsule, Tensor& tensor,
-                    Dims dims = Dims::kMatrices) {
-    const Argument argument(name, capsule, tensor, dims);
+  Argument optional(const char* name, Handle handle, Tensor& tensor, Dims dims = Dims::kMatrices) {
+    const Argument argument(name, handle, tensor, dims);
     if (tensor.present()) arguments_.push_back(argument);
     return argument;
   }
 
-  Argument required(const char* name, Capsule capsule, Tensor& tensor,
-                    Dims dims = Dims::kMatrices) {
-    const Argument argument = optional(name, capsule, tensor, dims);
+  Argument required(const char* name, Handle handle, Tensor& tensor, Dims dims = Dims::kMatrices) {
+    const Argument argument = optional(name, handle, tensor, dims);
     argument.require(tensor.present(), "be a tensor");
     return argument;
   }
 
   // A required tensor of one of the four float dtypes.
-  Argument input(const char* name, Capsule capsule, Tensor& tensor) {
-    return required(name, capsule, tensor)
+  Argument input(const char* name, Handle handle, Tensor& tensor) {
+    return required(name, handle, tensor)
         .require_dtype({DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64});
   }
 
   // A required tensor of a known shape and dtype.
-  void like(const char* name, Capsule capsule, Tensor& tensor, const Tensor& shape, DType dtype) {
-    required(name, capsule, tensor)
+  void like(const char* name, Handle handle, Tensor& tensor, const Tensor& shape, DType dtype) {
+    required(name, handle, tensor)
         .require_shape(shape.heads, shape.rows, shape.columns)
         .require_dtype({dtype});
   }
 
   // An optional number for each of the rows of `per_query`.
-  void per_row(const char* name, Capsule capsule, Tensor& tensor, const Tensor& per_query) {
-    optional(name, capsule, tensor, Dims::kHeadsAndRows)
+  void per_row(const char* name, Handle handle, Tensor& tensor, const Tensor& per_query) {
+    optional(name, handle, tensor, Dims::kHeadsAndRows)
         .require_shape(per_query.heads, per_query.rows)
         .require_dtype({arithmetic_dtype(per_query.dtype)});
   }
 
-  void mask(Capsule capsule, Tensor& tensor, const Tensor& per_query, int keys) {
-    optional("mask", capsule, tensor)
+  void mask(Handle handle, Tensor& tensor, const Tensor& per_query, int keys) {
+    optional("mask", handle, tensor)
         .broadcast_to(per_query.heads, per_query.rows, keys)
         .require_dtype({DType::kBool, per_query.dtype, DType::kFloat32});
   }

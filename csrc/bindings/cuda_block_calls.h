@@ -1,14 +1,14 @@
 // The bindings of attention on the staged CUDA kernels, one block of queries at a time.
 #pragma once
 
-#include "bindings/problem.h"
+#include "bindings/attention_calls.h"
 #include "bindings/stage_calls.h"
 #include "cuda/backend.h"
 
 namespace attnhead::bindings {
 
-inline Argument read_live(Call& call, Capsule capsule, Tensor& live, int queries, int keys) {
-  const Argument argument = call.required("live", capsule, live).require_dtype({DType::kUInt8});
+inline Argument read_live(Call& call, Handle handle, Tensor& live, int queries, int keys) {
+  const Argument argument = call.required("live", handle, live).require_dtype({DType::kUInt8});
   return argument.broadcast_to(live.heads, ceil_div(queries, kLiveCell), ceil_div(keys, kLiveCell));
 }
 
@@ -44,13 +44,33 @@ inline void find_live_cells(const cuda::Backend& backend, const pybind11::tuple&
   if (!is_empty(p.live)) call.launch(backend, p);
 }
 
-// `tensors` starts with (live, scores, pattern, lse).
-inline void read_weights(Call& call, BlockWeightsParams& p, const pybind11::tuple& problem,
-                         Range queries, const pybind11::tuple& tensors) {
+// `tensors` starts with (live, scores).
+inline void read_scores(Call& call, BlockWeightsParams& p, const pybind11::tuple& problem,
+                        Range queries, const pybind11::tuple& tensors) {
   read_block(call, p, problem, queries, tensors);
   call.required("scores", tensors[1], p.scores)
       .require_shape(p.q.heads, queries.size(), p.k.rows)
       .require_dtype({arithmetic_dtype(p.q.dtype)});
+}
+
+// `tensors` is (live, scores, pattern).
+inline void block_statistics(const cuda::Backend& backend, const pybind11::tuple& problem,
+                             int begin, int end, const pybind11::tuple& tensors,
+                             const pybind11::tuple& statistics) {
+  Call call;
+  BlockStatisticsParams p{};
+  read_scores(call, p, problem, {begin, end}, tensors);
+  call.optional("pattern", tensors[2], p.pattern)
+      .require_shape(p.scores.heads, p.scores.rows, p.scores.columns)
+      .require_dtype({p.scores.dtype});
+  read_statistics(call, p, p, statistics);
+  call.launch(backend, p);
+}
+
+// `tensors` starts with (live, scores, pattern, lse).
+inline void read_weights(Call& call, BlockWeightsParams& p, const pybind11::tuple& problem,
+                         Range queries, const pybind11::tuple& tensors) {
+  read_scores(call, p, problem, queries, tensors);
   call.like("pattern", tensors[2], p.pattern, p.scores, p.q.dtype);
   call.per_row("lse", tensors[3], p.lse, p.scores);
 }

@@ -19,34 +19,52 @@ DType dtype_of(DLDataType type) {
   return DType::kAbsent;
 }
 
+// DLPack's table of C functions describes a tensor in a tenth of the time that a capsule takes.
+DLTensor described(pybind11::handle source) {
+  if (PyCapsule_IsValid(source.ptr(), "dltensor")) {
+    return static_cast<DLManagedTensor*>(PyCapsule_GetPointer(source.ptr(), "dltensor"))->dl_tensor;
+  }
+  static const pybind11::handle name = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
+  const auto* table = static_cast<const DLPackExchangeAPI*>(PyCapsule_GetPointer(
+      pybind11::type::handle_of(source).attr(name).ptr(), "dlpack_exchange_api"));
+  if (!table) throw pybind11::error_already_set();
+  if (table->header.version.major != DLPACK_MAJOR_VERSION) {
+    throw std::runtime_error(
+        "this torch has another major version of DLPack; rebuild attnhead_ext");
+  }
+  DLTensor tensor;
+  if (table->dltensor_from_py_object_no_sync(source.ptr(), &tensor) != 0) {
+    throw pybind11::error_already_set();
+  }
+  return tensor;
+}
+
 }  // namespace
 
-Argument::Argument(const char* name, pybind11::handle capsule, Tensor& tensor, Dims dims)
+Argument::Argument(const char* name, pybind11::handle source, Tensor& tensor, Dims dims)
     : tensor(tensor), name_(name) {
-  if (capsule.is_none()) return;
-  require(PyCapsule_IsValid(capsule.ptr(), "dltensor"), "be a DLPack capsule");
-  source_ =
-      &static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"))->dl_tensor;
-  tensor.dtype = dtype_of(source_->dtype);
+  if (source.is_none()) return;
+  source_ = described(source);
+  tensor.dtype = dtype_of(source_.dtype);
   require(tensor.present(), "have a dtype that the kernels know");
 
   const bool has_columns = dims == Dims::kMatrices;
   const bool has_both = has_columns || dims == Dims::kHeadsAndRows;
   const bool has_heads = has_both || dims == Dims::kHeads;
   const bool has_rows = has_both || dims == Dims::kRows;
-  batch_dims_ = source_->ndim - has_heads - has_rows - has_columns;
-  require(batch_dims_ >= 0 && (source_->strides || source_->ndim == 0),
+  batch_dims_ = source_.ndim - has_heads - has_rows - has_columns;
+  require(batch_dims_ >= 0 && (source_.strides || source_.ndim == 0),
           "have enough dimensions, with strides");
-  empty_ = std::count(source_->shape, source_->shape + source_->ndim, 0);
-  require(source_->data || empty_, "have storage");
+  empty_ = std::count(source_.shape, source_.shape + source_.ndim, 0);
+  require(source_.data || empty_, "have storage");
 
-  tensor.data = static_cast<char*>(source_->data) + source_->byte_offset;
+  tensor.data = static_cast<char*>(source_.data) + source_.byte_offset;
   tensor.batches = 1;
   int dim = batch_dims_;
   const auto take = [&](bool present, int& size, int64_t& step) {
-    require(!present || source_->shape[dim] <= kMaxLength,
+    require(!present || source_.shape[dim] <= kMaxLength,
             "have at most 2^29 heads, rows and columns");
-    size = present ? source_->shape[dim] : 1;
+    size = present ? source_.shape[dim] : 1;
     step = present ? stride(dim++) : 0;
   };
   take(has_heads, tensor.heads, tensor.head_stride);
@@ -56,11 +74,11 @@ Argument::Argument(const char* name, pybind11::handle capsule, Tensor& tensor, D
 
 // A stride that is never stepped may be anything, and must not spoil an alignment.
 int64_t Argument::stride(int dim) const {
-  return empty_ || source_->shape[dim] == 1 ? 0 : source_->strides[dim] * (source_->dtype.bits / 8);
+  return empty_ || source_.shape[dim] == 1 ? 0 : source_.strides[dim] * (source_.dtype.bits / 8);
 }
 
 int64_t Argument::batch_size(int dim) const {
-  return dim < batch_dims_ ? source_->shape[batch_dims_ - 1 - dim] : 1;
+  return dim < batch_dims_ ? source_.shape[batch_dims_ - 1 - dim] : 1;
 }
 
 int64_t Argument::batch_stride(int dim) const {

@@ -1,5 +1,5 @@
-// Reading a DLPack capsule, and checking what it holds. The Python layer has already checked the
-// user's arguments; these checks keep a mistake there from becoming a stray memory access.
+// Reading a tensor through DLPack, and checking what it holds. The Python layer has already checked
+// the user's arguments; these checks keep a mistake there from becoming a stray memory access.
 #pragma once
 
 #include <ATen/dlpack.h>
@@ -14,11 +14,11 @@ namespace attnhead::bindings {
 // Which dimensions follow an argument's batch dimensions. The others have a size of 1.
 enum class Dims { kMatrices, kHeadsAndRows, kHeads, kRows, kNone };
 
-// One tensor, or None. The capsule is only borrowed, and must outlive this.
+// A torch tensor, a DLPack capsule, or None. It is only borrowed, and must outlive this.
 class Argument {
  public:
   // Fills in `tensor`, as for a single batch.
-  Argument(const char* name, pybind11::handle capsule, Tensor& tensor, Dims dims);
+  Argument(const char* name, pybind11::handle source, Tensor& tensor, Dims dims);
 
   void require(bool condition, const char* requirement) const;
   void require_heads_dividing(int heads) const;
@@ -33,7 +33,7 @@ class Argument {
   int64_t batch_size(int dim) const;
   int64_t batch_stride(int dim) const;  // in bytes
 
-  DLDevice device() const { return source_->device; }
+  DLDevice device() const { return source_.device; }
 
   Tensor& tensor;
 
@@ -41,7 +41,7 @@ class Argument {
   int64_t stride(int dim) const;
 
   const char* name_;
-  const DLTensor* source_ = nullptr;
+  DLTensor source_{};
   int batch_dims_ = 0;
   bool empty_ = false;
 };

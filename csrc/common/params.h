@@ -104,6 +104,21 @@ struct AttentionBackwardParams : AttentionParams {
   Tensor workspace;
 };
 
+// Statistics of the pattern, before dropout. `v` is not read. Each result may be absent.
+struct Statistics {
+  Tensor targets;                          // int64 [heads, queries]; present with target_mass
+  Tensor counted;                          // absent, or bool [heads, queries]: those in key_mass
+  Tensor entropy, max_logit, target_mass;  // A [heads, queries]
+  Tensor argmax;                           // int64 [heads, queries]
+  Tensor key_mass;                         // zeroed A [heads, shares, keys]
+};
+
+// The CPU deals a head's queries out to `shares` tasks, each with its own row of key_mass. CUDA has
+// one share.
+struct StatisticsParams : Problem, Statistics {
+  int shares;
+};
+
 // One block of queries of attention on the staged kernels. Shapes are of the block.
 struct BlockParams : Problem {
   int first_query;
@@ -116,6 +131,10 @@ struct BlockWeightsParams : BlockParams {
   Tensor pattern;  // T [heads, queries, keys], after dropout
   Tensor lse;      // absent, or A [heads, queries]
 };
+
+// The statistics' shapes are of all queries. In place of key_mass this writes `pattern`, if that is
+// present, as A and with zeros for queries that are not counted.
+struct BlockStatisticsParams : BlockWeightsParams, Statistics {};
 
 struct BlockGradientsParams : BlockWeightsParams {
   Tensor grad_pattern;  // A [heads, queries, keys]: dO V^T

@@ -16,6 +16,7 @@ struct Kernels {
   void (*attention)(const AttentionParams&, int threads);
   void (*decode)(const DecodeParams&, int threads);
   void (*attention_backward)(const AttentionBackwardParams&, int threads);
+  void (*statistics)(const StatisticsParams&, int threads);
 };
 
 // Defined in cpu/isa. The first two exist on x86-64 only.
@@ -39,6 +40,7 @@ class Backend {
   void run(const AttentionBackwardParams& params) const {
     kernels_.attention_backward(params, threads_);
   }
+  void run(const StatisticsParams& params) const { kernels_.statistics(params, threads_); }
 
   // How many tasks of equal length keep the threads evenly busy.
   int busy_tasks() const { return threads_ == 1 ? 1 : 4 * threads_; }

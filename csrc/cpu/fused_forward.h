@@ -15,13 +15,7 @@ __attribute__((flatten, noinline)) void update_softmax(const Tile<A> scores, con
   for (int query = 0; query < scores.columns; query += kLanes<A>) {
     const auto score = [&](int key) -> Vector<A>& { return scores.vector(key, query); };
     const Vector<A> old_max = state.vector(kShiftRow, query);
-    Vector<A> new_max = old_max;
-    int key = 0;
-    for (; key + 4 <= scores.rows; key += 4) {  // as a tree: one chain would wait on itself
-      new_max = maximum(new_max, maximum(maximum(score(key), score(key + 1)),
-                                         maximum(score(key + 2), score(key + 3))));
-    }
-    for (; key < scores.rows; ++key) new_max = maximum(new_max, score(key));
+    Vector<A> new_max = max_down(scores, query, old_max);
     new_max = new_max > old_max + kShiftMargin ? new_max : old_max;
     const Vector<A> shift = softmax_shift(new_max), shrink = exp_of<A>(old_max - shift);
     if (any_lane<A>(new_max != old_max && old_max != -INFINITY)) {

@@ -80,6 +80,20 @@ class Scorer {
   Tile<A> q_{}, k_{};  // q_ is [dim, queries], and scaled
 };
 
+// The largest of `so_far` and one register of each of the tile's rows.
+template <typename A>
+ATTNHEAD_INLINE Vector<A> max_down(const Tile<A> scores, int query, Vector<A> so_far) {
+  const auto score = [&](int key) { return scores.vector(key, query); };
+  int key = 0;
+  for (; key + 4 <= scores.rows; key += 4) {  // as a tree: one chain would wait on itself
+    so_far = maximum(
+        maximum(maximum(score(key), score(key + 1)), maximum(score(key + 2), score(key + 3))),
+        so_far);
+  }
+  for (; key < scores.rows; ++key) so_far = maximum(score(key), so_far);
+  return so_far;
+}
+
 // The next live tile of keys from `key` on, or an empty range. Tiles start at multiples of their
 // size, so that a row's sums do not depend on the other queries of its task.
 inline Range live_keys(const LiveTiles& live, Range queries, int key) {

@@ -6,6 +6,7 @@
 #include "cpu/fused_forward.h"
 #include "cpu/staged_product.h"
 #include "cpu/staged_softmax.h"
+#include "cpu/statistics.h"
 #include "cpu/summarize_mask.h"
 
 namespace attnhead::cpu {
@@ -65,8 +66,12 @@ void attention_backward(const AttentionBackwardParams& p, int threads) {
   });
 }
 
-constexpr Kernels kKernels{product,   softmax, softmax_backward,  summarize_mask,
-                           attention, decode,  attention_backward};
+void statistics(const StatisticsParams& p, int threads) {
+  with_arithmetic(p.q, [&](auto a) { run_tasks<StatisticsWorker<decltype(a)>>(threads, p); });
+}
+
+constexpr Kernels kKernels{product,   softmax, softmax_backward,   summarize_mask,
+                           attention, decode,  attention_backward, statistics};
 
 }  // namespace
 }  // namespace attnhead::cpu

@@ -24,7 +24,9 @@ class Backend {
   void run(const AttentionParams& params) const;
   void run(const DecodeParams& params) const;
   void run(const AttentionBackwardParams& params) const;
+  void run(const StatisticsParams& params) const;
   void run(const BlockParams& params) const;
+  void run(const BlockStatisticsParams& params) const;
   void run(const BlockWeightsParams& params) const;
   void run(const BlockGradientsParams& params) const;
 

@@ -16,12 +16,12 @@ void require_chunked(std::initializer_list<Tensor> tensors) {
   }
 }
 
-void require_fusable(const Backend& backend, const AttentionParams& p) {
+void require_fusable(const Backend& backend, const Problem& p, const Tensor& out = {}) {
   if (!backend.has_tensor_cores() || !is_16_bit(p.q.dtype) ||
       larger(p.q.columns, p.v.columns) > kMaxFusedDim) {
     throw std::invalid_argument("the fused kernels need sm_80, a 16-bit dtype and dims up to 256");
   }
-  require_chunked({p.q, p.k, p.v, p.out});
+  require_chunked({p.q, p.k, p.v, out});
 }
 
 void require_workspace(const AttentionBackwardParams& p) {
@@ -49,7 +49,7 @@ std::pair<int, int> Backend::workspace_shape(int queries, int dim, int value_dim
 }
 
 void Backend::run(const AttentionParams& p) const {
-  require_fusable(*this, p);
+  require_fusable(*this, p, p.out);
   if (p.row_state.present() && p.row_state.column_stride != 4) {
     throw std::invalid_argument("row_state must have dense rows");
   }
@@ -57,13 +57,18 @@ void Backend::run(const AttentionParams& p) const {
 }
 
 void Backend::run(const DecodeParams& p) const {
-  require_fusable(*this, p);
+  require_fusable(*this, p, p.out);
   if (!p.partials.present()) throw std::invalid_argument("partials must be a tensor");
   sm80::launch_decode(*this, p);
 }
 
-void Backend::run(const AttentionBackwardParams& p) const {
+void Backend::run(const StatisticsParams& p) const {
   require_fusable(*this, p);
+  sm80::launch_statistics(*this, p);
+}
+
+void Backend::run(const AttentionBackwardParams& p) const {
+  require_fusable(*this, p, p.out);
   require_chunked({p.grad_out, p.grad_q, p.grad_k, p.grad_v});
   require_workspace(p);
   const bool hopper = takes_sm90(*this, p) && sm90::tma_can_address(p.grad_out);

@@ -11,6 +11,7 @@ void launch_write_grad_q(const Backend& backend, const AttentionBackwardParams& 
 
 namespace sm80 {
 void launch_forward(const Backend& backend, const AttentionParams& p);
+void launch_statistics(const Backend& backend, const StatisticsParams& p);
 void launch_decode(const Backend& backend, const DecodeParams& p);
 void launch_backward(const Backend& backend, const AttentionBackwardParams& p);
 }  // namespace sm80

@@ -1,8 +1,9 @@
 // What lies between the products, when attention runs on the staged kernels: one block of queries'
-// live cells, its pattern, and its gradients. Every option is applied here.
+// live cells, its pattern, its statistics and its gradients. Every option is applied here.
 #include "cuda/logit.cuh"
 #include "cuda/staged/row.cuh"
 #include "cuda/tile/dropout.cuh"
+#include "cuda/tile/row_statistics.cuh"
 
 namespace attnhead::cuda {
 namespace {
@@ -52,6 +53,12 @@ class BlockRow {
     return !p_.seeds.present() || kept_from(dropout_, p_.first_query + row_, key) & 1;
   }
 
+  __device__ auto logits() const {
+    return [this](int key) {
+      return logit<T>(p_, query_, key, sees(key) ? at<A>(p_.scores, key) : 0);
+    };
+  }
+
   __device__ FinishedRow<A> sums() const {
     return sum_row(*this, logits(), sink_of<A>(p_, block_.batch, block_.head));
   }
@@ -62,12 +69,6 @@ class BlockRow {
   }
 
  private:
-  __device__ auto logits() const {
-    return [this](int key) {
-      return logit<T>(p_, query_, key, sees(key) ? at<A>(p_.scores, key) : 0);
-    };
-  }
-
   const BlockWeightsParams& p_;
   const RowTile block_;
   const int row_;
@@ -90,6 +91,30 @@ __global__ __launch_bounds__(kRowThreads) void block_weights(const BlockWeightsP
   if (p.lse.present() && threadIdx.x % kWarpSize == 0) {
     row.template at<A>(p.lse) = sums.shift + log(sums.sum);
   }
+}
+
+template <typename T>
+__global__ __launch_bounds__(kRowThreads) void block_statistics(const BlockStatisticsParams p) {
+  using A = Arithmetic<T>;
+  const RowTile block(p.scores, kRowWarps);
+  const int index = block.first_row + threadIdx.x / kWarpSize;
+  if (index >= p.scores.rows) return;
+  const BlockRow<T> row(p, block, index);
+  const QueryStatistics results(p, Sequence(p, block.batch), block.head, p.first_query + index);
+  const int target = results.target();
+  const auto power = [](A x) { return exp(x); };
+
+  RowSums<A> sums;
+  for_each_run<A>(row, row.logits(), [&](int key, const A(&run)[kLoadsInFlight]) {
+    add_logits(sums, run, key, [](int i) { return i * kWarpSize; }, target, power);
+  });
+  join_lanes<kWarpSize>(sums, power);
+  const A factor = results.finish(sums, sink_of<A>(p, block.batch, block.head),
+                                  /*writes=*/threadIdx.x % kWarpSize == 0);
+  if (!p.pattern.present()) return;
+  row.for_each({softmax_shift(sums.max), 1}, [&](int key, A weight) {
+    row.template at<A>(p.pattern, key) = weighed(weight, factor);
+  });
 }
 
 template <typename T>
@@ -128,6 +153,12 @@ void Backend::run(const BlockParams& p) const { launch_rows(*this, find_live_cel
 void Backend::run(const BlockWeightsParams& p) const {
   with_float_type(p.q.dtype, [&](auto type) {
     launch_rows(*this, block_weights<decltype(type)>, p.scores, p);
+  });
+}
+
+void Backend::run(const BlockStatisticsParams& p) const {
+  with_float_type(p.q.dtype, [&](auto type) {
+    launch_rows(*this, block_statistics<decltype(type)>, p.scores, p);
   });
 }
 

@@ -6,10 +6,11 @@ namespace attnhead::cuda {
 constexpr int kWarpSize = 32;
 constexpr unsigned kAllLanes = 0xffffffff;
 
-template <int Lanes, typename A>
+// Only over lanes that are a multiple of `Apart` apart.
+template <int Lanes, int Apart = 1, typename A>
 __device__ __forceinline__ A sum_over_lanes(A x) {
 #pragma unroll
-  for (int step = 1; step < Lanes; step *= 2) x += __shfl_xor_sync(kAllLanes, x, step);
+  for (int step = Apart; step < Lanes; step *= 2) x += __shfl_xor_sync(kAllLanes, x, step);
   return x;
 }
 

@@ -1,0 +1,126 @@
+// Statistics of the pattern. A block owns one tile of queries, and walks over the keys they see:
+// once for the rows' sums, and once more for key mass.
+#include "cuda/fused/kernels.h"
+#include "cuda/fused/variant.cuh"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/tile/multiply.cuh"
+#include "cuda/tile/row_statistics.cuh"
+
+namespace attnhead::cuda::sm80 {
+namespace {
+
+template <typename V>
+struct StatisticsTiles {
+  static constexpr int kQueries = V::kDim <= 128 ? 128 : 64, kKeys = V::kDim <= 128 ? 64 : 32;
+  static constexpr int kWarps = kQueries / 16, kThreads = kWarps * kWarpSize;
+
+  using Scores = RegisterTile<kQueries, kKeys, kWarps, 1>;
+
+  struct Shared {
+    SharedTile<typename V::Element, kQueries, V::kDim> q;
+    SharedTile<typename V::Element, kKeys, V::kDim> k[2];
+    typename V::Score::template Shared<kWarps> for_mask;
+    Place place;
+    Head<float> head;
+  };
+  static_assert(sizeof(Shared) <= 99 * 1024, "sm_86 and sm_89 have no more");
+};
+
+// Calls action(logits, their first key) for each live tile. The next K loads meanwhile.
+template <typename V, typename Tiles, typename Action>
+__device__ __forceinline__ void for_each_tile(const Problem& p, typename Tiles::Shared& shared,
+                                              Action action) {
+  const Head<float>& head = shared.head;
+  const auto load_keys = [&](int from, int stage) {
+    const int key =
+        head.next_keys<V::kGeneral>(shared.place.rows, from, Tiles::kKeys, Tiles::kKeys);
+    if (key != head.kNone) start_load<Tiles::kThreads>(shared.k[stage], head.k, key);
+    return key;
+  };
+  for (int stage = 0, key = load_keys(0, stage), next; key != head.kNone; key = next, stage ^= 1) {
+    finish_loads();
+    next = load_keys(key + Tiles::kKeys, stage ^ 1);
+    typename Tiles::Scores logits;
+    multiply_onto(logits, operand(shared.q), transposed(shared.k[stage]));
+    V::Score::apply(logits, shared.for_mask, p, head, shared.place.rows, key);
+    action(logits, key);
+  }
+  finish_loads();
+}
+
+template <typename V, typename Tiles = StatisticsTiles<V>>
+__global__ __launch_bounds__(Tiles::kThreads) void fused_statistics(const StatisticsParams p) {
+  if constexpr (ptx::kHasTensorCores) {
+    using Scores = typename Tiles::Scores;
+    using Score = typename V::Score;
+    constexpr int kRows = Scores::kThreadRows;
+    auto& shared = dynamic_shared<typename Tiles::Shared>();
+    // Last tile first: under a causal limit it is the longest.
+    const Place& place = broadcast(shared.place, [&] {
+      const Place own =
+          TileGrid(p, TileGrid::kQueries, Tiles::kQueries)[gridDim.x - 1 - blockIdx.x];
+      shared.head = Head<float>(p, own.sequence, own.head);
+      return own;
+    });
+    if (place.rows.empty()) return;
+    start_load<Tiles::kThreads>(shared.q, shared.head.q, place.rows.begin);
+    const auto exists = [&](int i) { return Scores::row(i) < place.rows.size(); };
+    const auto results = [&](int i) {
+      return QueryStatistics(p, place.sequence, place.head, place.rows.begin + Scores::row(i));
+    };
+
+    RowSums<float> sums[kRows];
+    int targets[kRows];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) targets[i] = exists(i) ? results(i).target() : -1;
+    for_each_tile<V, Tiles>(p, shared, [&](Scores& logits, int key) {
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        add_logits(sums[i], logits.values[i], key + Scores::lane_column(), Scores::column_step,
+                   targets[i], Score::exp);
+      }
+    });
+
+    float shifts[kRows], factors[kRows];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      RowSums<float>& row = sums[i];
+      join_lanes<Scores::kLanesPerRow>(row, Score::exp);
+      shifts[i] = softmax_shift(row.max);
+      row.max *= Score::kUnit, row.weighted *= Score::kUnit, row.target *= Score::kUnit;
+      const bool writes = Scores::lane_column() == 0;
+      factors[i] = exists(i) ? results(i).finish(row, shared.head.sink, writes) : 0;
+    }
+    if (!p.key_mass.present()) return;
+
+    const Matrix mass =
+        p.key_mass.matrix(place.sequence.batch, place.head).block({0, 1}, place.sequence.key_rows);
+    for_each_tile<V, Tiles>(p, shared, [&](Scores& logits, int key) {
+#pragma unroll
+      for (int j = 0; j < Scores::kThreadColumns; ++j) {
+        float total = 0;
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) {
+          total += weighed(Score::exp(logits.values[i][j] - shifts[i]), factors[i]);
+        }
+        total = sum_over_lanes<kWarpSize, Scores::kLanesPerRow>(total);
+        if (Scores::lane_row() == 0 && key + Scores::column(j) < mass.columns) {
+          ptx::add_to(&mass.at<float>(0, key + Scores::column(j)), total);
+        }
+      }
+    });
+  }
+}
+
+}  // namespace
+
+void launch_statistics(const Backend& backend, const StatisticsParams& p) {
+  with_variant(p, [&](auto variant) {
+    using Tiles = StatisticsTiles<decltype(variant)>;
+    launch(backend, fused_statistics<decltype(variant)>,
+           TileGrid(p, TileGrid::kQueries, Tiles::kQueries).count(), Tiles::kThreads,
+           sizeof(typename Tiles::Shared), p);
+  });
+}
+
+}  // namespace attnhead::cuda::sm80
