@@ -35,7 +35,7 @@ _SMALL = {
 DECODERS = ["gpt2", "llama", "qwen2", "qwen3", "mistral", "gemma2", "gpt_oss"]
 
 
-def small(kind, implementation="eager", **changes):
+def small(kind, implementation="eager", dtype=torch.float32, **changes):
     """3 layers of 6 heads, in eval mode, with the same weights at every call."""
     task, options = _SMALL[kind]
     sizes = {"hidden_size": 48, "num_hidden_layers": 3, "num_attention_heads": 6}
@@ -48,7 +48,7 @@ def small(kind, implementation="eager", **changes):
     with torch.random.fork_rng():
         torch.manual_seed(1)
         model = getattr(transformers, f"AutoModelFor{task}").from_config(
-            config, attn_implementation=implementation
+            config, attn_implementation=implementation, dtype=dtype
         )
         with torch.no_grad():  # uneven patterns, and biases and norms that do something
             for parameter in model.parameters():

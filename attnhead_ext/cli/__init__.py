@@ -1,19 +1,71 @@
 """The `attnhead` command. Its flags are public; this module is not."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from pathlib import Path
+from typing import Any
 
+from attnhead_ext.cli import _prune, _scan, _show
 from attnhead_ext.cli._check import check
+
+# What a user's arguments, files or installation can cause. Anything else keeps its traceback.
+_USERS_ERRORS = (ValueError, OSError, ImportError, NotImplementedError, MemoryError)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(arguments))
+    try:
+        return options.pop("run")(**options) or 0
+    except _USERS_ERRORS as error:
+        print("attnhead:", *str(error).split(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="attnhead", description="Attention heads on hand-written CUDA and CPU kernels."
     )
     parser.add_argument("--version", action="version", version=version("attnhead_ext"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    summary = "run every kernel that this machine can, against the reference and beside torch"
-    commands.add_parser("check", help=summary, description=summary).set_defaults(run=check)
-    status: int = parser.parse_args(arguments).run()
-    return status
+
+    def command(run: Any, summary: str) -> Any:
+        own = commands.add_parser(run.__name__, help=summary, description=summary)
+        own.set_defaults(run=run)
+        if run is not check:
+            own.add_argument("name", metavar="MODEL", help="a hub name or a folder")
+            own.add_argument(
+                "--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu"
+            )
+        return own.add_argument
+
+    command(check, "run every kernel that this machine can, against the reference and beside torch")
+
+    add = command(_scan.scan, "score every head: induction, previous token and more")
+    add("--json", dest="json_file", type=Path, metavar="FILE", help="write the scores here")
+    add("-o", "--output", type=Path, metavar="FILE", help="write a report here, as one HTML page")
+    add("--text", default=_scan.TEXT, help="the text of the report's patterns")
+
+    add = command(_show.show, "draw one head's pattern")
+    add("head", metavar="HEAD", help="layer.head, such as 5.5")
+    add("--text", required=True, help="what the model reads")
+    add("-o", "--output", type=Path, metavar="FILE", required=True, help="a .png, .svg or .pdf")
+
+    add = command(_prune.prune, "remove the least important heads, and save the model")
+    kinds = "plain text, CSV, TSV or JSON Lines"
+    add("--data", type=Path, metavar="FILE", required=True, help=f"to rank heads on: {kinds}")
+    add("--eval", dest="held_out", type=Path, metavar="FILE", required=True, help="to judge on")
+    add("--remove", metavar="AMOUNT", required=True, help="a share such as 50%%, or a count")
+    add("-o", "--output", type=Path, metavar="DIR", required=True, help="a new or an empty folder")
+    add("--text-column", action="append", metavar="NAME", help="twice for pairs of sentences")
+    add("--label-column", metavar="NAME", help="default: label")
+    add("--max-tokens", type=int, default=256, metavar="N", help="for each example; default: 256")
+    add(
+        "--normalize",
+        action=argparse.BooleanOptionalAction,
+        help="the importance in each layer; default: only for classifiers",
+    )
+    return parser

@@ -7,15 +7,14 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.utils import output_capturing
 
 from attnhead_ext.hf import _call, _mask
+from attnhead_ext.hf._layer import ATTRIBUTE, BACKEND, Layer
 from attnhead_ext.ops import _dense
 from attnhead_ext.ops._attention_function import attend
 
-NAME = "attnhead"
-
 
 def register() -> None:
-    AttentionInterface.register(NAME, attention)
-    AttentionMaskInterface.register(NAME, _mask.describe)
+    AttentionInterface.register(BACKEND, attention)
+    AttentionMaskInterface.register(BACKEND, _mask.describe)
 
 
 def attention(
@@ -28,8 +27,26 @@ def attention(
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the output, [batch, queries, heads, dim], and the patterns if they are wanted."""
+    layer: Layer | None = getattr(module, ATTRIBUTE, None)
+    shows_patterns = options.get("output_attentions") or _patterns_are_collected()
+    if layer is not None and layer.is_pruned and not layer.heads:  # one head of zeros stands in
+        batch, _, queries, _ = query.shape
+        patterns = query.new_zeros(batch, 0, queries, key.shape[-2]) if shows_patterns else None
+        return query.new_zeros(batch, queries, 1, value.shape[-1]), patterns
+    if layer is not None and layer.kv_of_head is not None:
+        key, value = key[:, layer.kv_of_head], value[:, layer.kv_of_head]
     call = _call.checked(module, query, key, value, attention_mask, *numbers, **options)
-    return _run(call, options.get("output_attentions") or _patterns_are_collected())
+    out, patterns = _run(call, shows_patterns)
+    for hook in () if layer is None else layer.hooks:
+        assert layer is not None
+        if len(layer.heads) != query.shape[1]:
+            raise NotImplementedError(
+                f"{type(module).__name__} says it has {len(layer.heads)} heads, "
+                f"but attends with {query.shape[1]}"
+            )
+        edited = hook(layer, call, out)
+        out = out if edited is None else edited
+    return out, patterns
 
 
 def _run(call: _call.Call, shows_patterns: bool) -> tuple[Tensor, Tensor | None]:

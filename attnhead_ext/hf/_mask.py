@@ -74,9 +74,12 @@ def describe(
     q_offset = q_offset + 0  # a static cache goes on to advance its tensor
 
     def dense() -> Tensor:
-        sizes: Any = (batch_size, q_length, kv_length, q_offset, kv_offset)
         mask = masking_utils.sdpa_mask(
-            *sizes,
+            batch_size,
+            q_length,
+            kv_length,
+            q_offset,  # type: ignore[arg-type]
+            kv_offset,
             mask_function,
             attention_mask,
             allow_is_causal_skip=False,

@@ -13,6 +13,7 @@ class LowRank:
 
     left: Tensor  # [..., rows, rank]
     right: Tensor  # [..., rank, columns]
+    note: str = ""  # says what is approximate
 
     @property
     def shape(self) -> torch.Size:
@@ -21,7 +22,7 @@ class LowRank:
 
     @property
     def mT(self) -> "LowRank":
-        return LowRank(self.right.mT, self.left.mT)
+        return LowRank(self.right.mT, self.left.mT, self.note)
 
     def full(self) -> Tensor:
         return self.left @ self.right
@@ -53,10 +54,11 @@ class LowRank:
         """Indexes the batch dimensions."""
         index = (*(index if isinstance(index, tuple) else [index]), slice(None), slice(None))
         batch = self.shape[:-2]
-        return LowRank(*(x.expand(*batch, -1, -1)[index] for x in (self.left, self.right)))
+        left, right = (x.expand(*batch, -1, -1)[index] for x in (self.left, self.right))
+        return LowRank(left, right, self.note)
 
     def __repr__(self) -> str:
-        return f"LowRank(shape={list(self.shape)}, rank={self.left.shape[-1]})"
+        return f"LowRank(shape={list(self.shape)}, rank={self.left.shape[-1]}) {self.note}".strip()
 
     def _core(self) -> Tensor:
         """[..., rank, rank], with the same singular values."""

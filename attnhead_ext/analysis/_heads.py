@@ -1,0 +1,161 @@
+"""`attach`, `load`, and the object through which a model's heads are reached."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from attnhead_ext.analysis import _ablate, _importance, _prune, _scan, _storage
+from attnhead_ext.analysis._circuits import Circuits
+from attnhead_ext.analysis._model import Attached, Inputs, Names
+from attnhead_ext.analysis._record import Recording
+from attnhead_ext.analysis._tables import HeadTable, Scores
+from attnhead_ext.hf._layer import BACKEND
+from attnhead_ext.nn._low_rank import LowRank
+
+_ATTRIBUTE = "_attnhead_heads"
+
+
+def attach(model: Any) -> "Heads":
+    """Switches a transformers model to our kernels, and returns its heads."""
+    if not hasattr(model, _ATTRIBUTE):
+        setattr(model, _ATTRIBUTE, Heads(Attached(model)))
+    heads: Heads = getattr(model, _ATTRIBUTE)
+    if not heads._attached.is_on_our_back_end():
+        model.set_attn_implementation(BACKEND)
+    return heads
+
+
+def load(folder: _storage.Folder) -> Any:
+    """The model that `Heads.save` wrote: attached, in its class and dtype, and in eval mode."""
+    model = _storage.load(folder)
+    attach(model)
+    return model
+
+
+class Heads:
+    """Made by `attach`. A head's name is "layer.head", and stays when others are pruned."""
+
+    def __init__(self, attached: Attached) -> None:
+        self._state: Attached | None = attached
+
+    @property
+    def names(self) -> list[str]:
+        """Those of all the heads that are left."""
+        return self._attached.names()
+
+    @property
+    def layers(self) -> list[str]:
+        """The path of each layer's attention module."""
+        return [layer.path for layer in self._attached.layers]
+
+    @contextmanager
+    def record(
+        self,
+        patterns: Names = (),
+        *,
+        stats: Iterable[str] | None = None,
+        targets: Tensor | None = None,
+    ) -> Iterator[Recording]:
+        """Records every head's statistics, and these heads' patterns, while the model runs.
+
+        Args:
+            stats: as in `head_stats`.
+            targets: [tokens] or [batch, tokens]: a key's position for each token, or -1.
+        """
+        recording = Recording(self._attached, patterns, stats, targets)
+        with self._attached.hooked(recording._hook):
+            yield recording
+
+    def scan(
+        self,
+        *,
+        sequences: int = 8,
+        length: int | None = None,
+        seed: int = 0,
+        start_token: int | None = None,
+    ) -> Scores:
+        """induction, previous_token, duplicate_token, first_token and entropy, for every head.
+
+        The input is the start token and `length` random tokens, twice. The defaults are the model's
+        own start token, and 50 tokens or as many as fit.
+        """
+        return _scan.scan(self._attached, sequences, length, seed, start_token)
+
+    def ablate(
+        self, names: Names, mode: str = "zero", *, source: Inputs | None = None
+    ) -> AbstractContextManager[None]:
+        """Replaces these heads' outputs inside a `with` block.
+
+        Args:
+            mode: "zero"; "mean" for their mean over the tokens of `source`, or else of each input;
+                or "patch" for their outputs on `source`, token by token.
+            source: an input for the model, as a tensor or a dict.
+        """
+        return self._attached.hooked(_ablate.Ablation(self._attached, names, mode, source))
+
+    def random(self, count: int, *, exclude: Names = (), seed: int = 0) -> list[str]:
+        """The names of random heads, as a control for `ablate` or `prune`."""
+        return _ablate.random_names(self._attached, count, exclude, seed)
+
+    def importance(
+        self,
+        batches: Inputs | Iterable[Inputs],
+        *,
+        loss: _importance.Loss | None = None,
+        normalize: bool = False,
+    ) -> HeadTable:
+        """The mean over examples of |d loss / d gate|, where a gate multiplies a head's output.
+
+        Args:
+            batches: one input for the model, or several. They need `labels`, except for a model
+                that predicts the next token.
+            loss: `loss(outputs, inputs)` gives each example's. The default is cross-entropy.
+            normalize: scales each layer's scores to a Euclidean norm of 1.
+        """
+        return _importance.importance(self._attached, batches, loss, normalize)
+
+    def prune(self, names: Names) -> None:
+        """Removes these heads' weights. The parameters are new, so make any optimizer again."""
+        _prune.prune(self._attached, names)
+
+    def save(self, folder: _storage.Folder, *, tokenizer: Any = None) -> None:
+        """Writes the model, for `load`, into a new or an empty folder."""
+        _storage.save(self._attached, folder, tokenizer)
+
+    def qk_circuit(self, name: str, *, processed: bool = True) -> LowRank:
+        """W_Q W_K^T, [d_model, d_model]. `processed` folds norms in and centres the weights."""
+        index, place = self._attached.locate(name)
+        return Circuits(self._attached, processed, "qk_circuit").qk(index)[place]
+
+    def ov_circuit(self, name: str, *, processed: bool = True) -> LowRank:
+        """W_V W_O, [d_model, d_model]."""
+        index, place = self._attached.locate(name)
+        return Circuits(self._attached, processed, "ov_circuit").ov(index)[place]
+
+    def composition(self, name: str, kind: str = "k", *, processed: bool = True) -> HeadTable:
+        """How much this head's "q", "k" or "v" reads of what each earlier head writes."""
+        return Circuits(self._attached, processed, "composition").composition(name, kind)
+
+    def copying(self, *, processed: bool = True) -> HeadTable:
+        """From -1 to 1: how far a head raises the logit of the token that it attends to."""
+        return Circuits(self._attached, processed, "copying").copying()
+
+    def detach(self) -> None:
+        """Gives the model its earlier attention back. Pruning stays."""
+        if self._state is not None:
+            self._state.detach()
+            delattr(self._state.model, _ATTRIBUTE)
+            self._state = None
+
+    def __repr__(self) -> str:
+        if self._state is None:
+            return "Heads(detached)"
+        return f"Heads({len(self.names)} in {len(self.layers)} layers of {self._state.family})"
+
+    @property
+    def _attached(self) -> Attached:
+        if self._state is None:
+            raise RuntimeError("the model was detached: call attach again")
+        return self._state

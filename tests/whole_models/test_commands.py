@@ -1,0 +1,176 @@
+"""attnhead scan, show and prune, on small models in folders."""
+
+import base64
+import json
+import re
+from xml.etree import ElementTree
+
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, pre_tokenizers, processors
+from tokenizers.models import WordLevel
+
+import attnhead_ext as ah
+import models
+from attnhead_ext import _extras, cli
+from attnhead_ext.analysis import _picture
+
+MARKUP = ["</script><script>alert(1)</script>", "<!--", "$\\frac$", "{{data}}"]
+WORDS = ["[PAD]", "[CLS]", "[UNK]", "[MASK]", *MARKUP, *(f"w{n}" for n in range(89))]
+SENTENCES = [" ".join(f"w{(7 * n + 3 * i) % 89}" for i in range(3 + n % 9)) for n in range(40)]
+
+
+def saved(folder, kind, **changes):
+    words = Tokenizer(WordLevel({word: n for n, word in enumerate(WORDS)}, "[UNK]"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    words.post_processor = processors.TemplateProcessing("[CLS] $A", special_tokens=[("[CLS]", 1)])
+    special = {"pad_token": "[PAD]", "mask_token": "[MASK]", "unk_token": "[UNK]"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder)
+    models.small(kind, **changes).save_pretrained(folder)
+    return folder
+
+
+def run(*arguments):
+    return cli.main(list(map(str, arguments)))
+
+
+def test_scan_writes_json_and_a_page_in_which_text_stays_text(tmp_path):
+    folder, page = saved(tmp_path / "<img src=x onerror=alert(1)>", "gpt2"), tmp_path / "page.html"
+    assert not run("scan", folder, "--json", tmp_path / "j", "-o", page, "--text", " ".join(MARKUP))
+    scores, written = (
+        ah.attach(models.small("gpt2")).scan(),
+        json.loads((tmp_path / "j").read_text()),
+    )
+    assert written["recipe"] == scores.recipe
+    assert written["heads"][7] == {"layer": 1, "head": 1} | {
+        name: pytest.approx(table["1.1"].item()) for name, table in scores.items()
+    }
+
+    html = page.read_text()
+    assert not re.search(r"<img|<!--|<script>alert|https?:|innerHTML", html)
+    data = json.loads(re.search(r'id="data">(.*?)</script>', html)[1])
+    assert (data["title"], data["tokens"]) == (str(folder), ["[CLS]", *MARKUP])
+    levels = torch.tensor(list(base64.b64decode(data["patterns"]["2.3"]))).view(5, 5)
+    eager = models.small("gpt2")(torch.tensor([[1, 4, 5, 6, 7]]), output_attentions=True)
+    torch.testing.assert_close((levels / 255) ** 2, eager.attentions[2][0, 3], rtol=0, atol=0.005)
+
+
+def test_scan_needs_no_tokenizer(tmp_path):
+    models.small("gpt2").save_pretrained(tmp_path)
+    assert not run("scan", tmp_path, "-o", tmp_path / "page.html")
+    assert '"tokens": ["1", ' in (tmp_path / "page.html").read_text()
+
+
+def test_gpt2s_page_stays_under_2_mb(tmp_path):
+    models.tokenizer(models.GPT2)
+    assert not run("scan", models.GPT2, "-o", tmp_path / "page.html", "--text", "fog " * 3000)
+    assert (tmp_path / "page.html").stat().st_size < 2e6
+
+
+def test_show(tmp_path):
+    folder = saved(tmp_path / "$\\model$", "llama")
+    assert not run("show", folder, "1.2", "--text", " ".join(MARKUP), "-o", tmp_path / "a.svg")
+    assert ElementTree.parse(tmp_path / "a.svg").getroot().tag.endswith("svg")
+    assert not run("show", folder, "1.2", "--text", "w1 w2 " * 400, "-o", tmp_path / "a.png")
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_long_pattern_is_pooled():
+    model, tokens = models.small("llama"), torch.randint(97, (1, 601))
+    pattern = model(tokens, output_attentions=True).attentions[1][0, 2]
+    cells, pool = _picture.pooled_pattern(ah.attach(model)._attached, "1.2", tokens)
+    assert (cells.shape, pool) == ((201, 201), 3)
+    torch.testing.assert_close(cells[100, 7], pattern[300:303, 21:24].sum() / 3)
+    torch.testing.assert_close(cells.sum(1), torch.ones(201))
+
+
+def row(output, name):
+    return re.search(rf"^ {name} +(.*)", output, re.MULTILINE)[1].split()
+
+
+def test_prune_a_classifier(tmp_path, capsys):
+    folder, data, labels = saved(tmp_path / "in", "distilbert"), tmp_path / "a.csv", [0, 1] * 20
+    data.write_text("text,label\n" + "".join(map("{},{}\n".format, SENTENCES, labels)))
+    assert not run(
+        "prune", folder, "--data", data, "--eval", data, "--remove", "50%", "-o", tmp_path / "out"
+    )
+
+    given = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(
+        SENTENCES, padding=True, return_tensors="pt"
+    )
+    model, loaded, labels = (
+        models.small("distilbert"),
+        ah.load(tmp_path / "out"),
+        torch.tensor(labels),
+    )
+    before, heads = model(**given).logits, ah.attach(model)
+    heads.prune(heads.importance({**given, "labels": labels}, normalize=True).top(9, largest=False))
+    models.assert_near(after := loaded(**given).logits, model(**given).logits)
+    accuracies = [f"{(x.argmax(1) == labels).float().mean():.2%}" for x in (before, after)]
+    output = capsys.readouterr().out
+    assert row(output, "accuracy")[:2] == accuracies
+    assert row(output, "heads") == ["18", "9", "9"]
+    assert not run("scan", tmp_path / "out")
+
+
+@pytest.mark.parametrize("kind", ["llama", "bert"])
+def test_prune_a_language_model(tmp_path, capsys, kind):
+    folder, data = saved(tmp_path / "in", kind), tmp_path / "a.txt"
+    data.write_text("\n".join(SENTENCES))
+    assert not run(
+        "prune",
+        folder,
+        "--data",
+        data,
+        "--eval",
+        data,
+        "--remove",
+        4,
+        "-o",
+        tmp_path / "out",
+        "--max-tokens",
+        400,
+    )
+    assert len(ah.attach(ah.load(tmp_path / "out")).names) == 14
+    found = float(row(capsys.readouterr().out, "(?:masked )?perplexity")[0])
+    if kind == "llama":
+        ids = torch.tensor([[1, *map(WORDS.index, data.read_text().split())]])
+        assert found == pytest.approx(
+            models.small(kind)(ids, labels=ids).loss.exp().item(), abs=0.01
+        )
+
+
+PRUNE = "prune model --data a.txt --eval a.txt"
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("scan ./no/such/folder", "cannot load ./no/such/folder"),
+        ("scan .", "cannot load ."),
+        ("scan model --json no/a.json", "there is no folder no"),
+        ("show model 9.9 --text w1 -o a.png", "there is no head 9.9"),
+        ("show model five --text w1 -o a.png", "no head's name"),
+        ("show model 0.0 --text w1 -o a.txt", "must end in .png"),
+        ("show model 0.0 --text= -o a.png", "--text is empty"),
+        (f"{PRUNE} --remove 0.5 -o out", "must be a share such as 50%"),
+        (f"{PRUNE} --remove 120% -o out", "must be from 1 to 18"),
+        (f"{PRUNE} --remove 1 -o model", "a new or an empty folder"),
+        (f"{PRUNE} --remove 1 -o out", "No such file or directory: 'a.txt'"),
+    ],
+)
+def test_a_mistake_gives_one_line(tmp_path, monkeypatch, capsys, command, message):
+    monkeypatch.chdir(tmp_path)
+    saved("model", "gpt2")
+    capsys.readouterr()
+    assert run(*command.split()) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_a_missing_extra_gives_one_line(monkeypatch, capsys):
+    monkeypatch.setattr(_extras, "find_spec", lambda _: None)
+    assert run("scan", "model") == 1
+    assert capsys.readouterr().err.count("pip install 'attnhead_ext[hf]'") == 1
