@@ -1,7 +1,7 @@
 """Times GPT-2 on our back end beside transformers' sdpa and eager, interleaved in one run."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -57,10 +57,21 @@ def main() -> None:
     torch.testing.assert_close(ours, eager, rtol=0, atol=allowed)
 
     table = Table("", "ours, ms", "vs sdpa", "vs eager", box=None)
-    for name, task in run.progress(list(TASKS.items())):
-        calls = [partial(on, backend, task) for backend in BACKENDS]
+
+    def add_row(name: str, calls: Sequence[Callable[[], object]]) -> None:
         own, *others = time_interleaved(calls, run.device, 10 * run.seconds)
         table.add_row(name, f"{own * 1e3:,.0f}", *(f"{other / own:.2f}x" for other in others))
+
+    for name, task in run.progress(list(TASKS.items())):
+        add_row(name, [partial(on, backend, task) for backend in BACKENDS])
+
+    def recorded(model: Any, tokens: Tensor) -> None:
+        with heads.record(targets=torch.arange(1024) - 1):
+            prefill(model, tokens)
+
+    heads = ah.attach(model)
+    calls = [partial(on, "attnhead", recorded), *(partial(on, x, prefill) for x in BACKENDS[1:])]
+    add_row("prefill, recording every statistic", calls)
     run.console.print(table)
 
 

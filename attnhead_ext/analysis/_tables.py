@@ -49,6 +49,7 @@ class HeadTable(Tensor):
         rows = [
             [str(layer), *("" if math.isnan(x) else f"{x:.{digits}f}" for x in row)]
             for layer, row in enumerate(self.tolist())
+            if not all(map(math.isnan, row))
         ]
         return _text(
             self.title, ["layer \\ head", *map(str, range(self.shape[1]))], rows, self.note

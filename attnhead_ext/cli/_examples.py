@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -137,7 +138,8 @@ def _class_of(label: str, row: int, classes: Mapping[int, str]) -> int:
     """By its name, or else its number."""
     word = label.strip().lower()
     found = [number for number, name in classes.items() if name.lower() == word]
-    found = found or [number for number in classes if word in (f"{number}", f"{number}.0")]
+    with suppress(ValueError):
+        found = found or [number for number in classes if number == float(word)]
     if len(found) != 1:
         known = ", ".join(f"{number} or {name}" for number, name in list(classes.items())[:10])
         raise ValueError(f"row {row} has the label {label[:40]!r}, and the model knows {known}")

@@ -34,16 +34,19 @@ class Visible:
 
 
 class Mask(Tensor):
-    """Stands for a boolean [batch, 1, queries, keys]. If a model computes on it, that is built."""
+    """Stands for eager attention's additive [batch, 1, queries, keys], which every model knows.
+
+    That is built only if a model computes on it.
+    """
 
     visible: Visible
-    dense: Callable[[], Tensor]
+    dense: Callable[[], Tensor]  # boolean
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.__name__, kwargs or {}
         if name == "__get__" and func.__self__.__name__ in ("T", "mT", "data"):
-            return func(args[0].dense())
+            return func(_built(args[0]))
         if args and isinstance(mask := args[0], Mask):
             if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
                 raise NotImplementedError("this model edits its mask in place; use eager or sdpa")
@@ -52,9 +55,9 @@ class Mask(Tensor):
                     return func(*args, **kwargs)
                 if name in ("contiguous", "detach", "to"):
                     like = func(mask.new_empty(0), *args[1:], **kwargs)
-                    if like.dtype == torch.bool:
-                        return _standing_for(mask.visible, mask.dense, mask.shape, like.device)
-        args, kwargs = tree_map_only(Mask, lambda x: x.dense().to(x.device), (args, kwargs))
+                    if like.is_floating_point():
+                        return _standing_for(mask.visible, mask.dense, mask.shape, like)
+        args, kwargs = tree_map_only(Mask, _built, (args, kwargs))
         return func(*args, **kwargs)
 
 
@@ -67,6 +70,7 @@ def describe(
     mask_function: Any = masking_utils.causal_mask_function,
     attention_mask: Tensor | None = None,
     use_vmap: bool = False,
+    dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     **_: Any,
 ) -> Tensor:
@@ -99,13 +103,19 @@ def describe(
         real = real[:, None, None, kv_offset : kv_offset + kv_length].bool()
         if torch.compiler.is_compiling() or real.is_meta or not real.all():
             visible = replace(visible, mask=real)
-    return _standing_for(visible, dense, (batch_size, 1, q_length, kv_length), device)
+    like = torch.empty(0, dtype=dtype if dtype.is_floating_point else None, device=device)
+    return _standing_for(visible, dense, (batch_size, 1, q_length, kv_length), like)
 
 
-def _standing_for(visible: Visible, dense: Any, shape: tuple[int, ...], device: Any) -> Mask:
-    mask = torch.ones((), dtype=torch.bool, device=device).expand(shape).as_subclass(Mask)
+def _standing_for(visible: Visible, dense: Any, shape: tuple[int, ...], like: Tensor) -> Mask:
+    mask = like.new_zeros(()).expand(shape).as_subclass(Mask)
     mask.visible, mask.dense = visible, dense
     return mask
+
+
+def _built(mask: Mask) -> Tensor:
+    zero = torch.zeros((), dtype=mask.dtype, device=mask.device)
+    return zero.where(mask.dense().to(mask.device), torch.finfo(mask.dtype).min)
 
 
 def _with_rule(visible: Visible, rule: Any) -> Visible | None:

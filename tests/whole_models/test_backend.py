@@ -191,8 +191,14 @@ def test_a_mask_of_no_known_kind_and_one_that_a_model_computes_on():
     config, x = models.small("llama", "attnhead").config, torch.zeros(2, 6, 1)
     make = transformers.masking_utils.create_causal_mask
     causal = torch.ones(2, 1, 6, 6).tril().bool()
-    assert torch.equal(make(config, x, None, None)[..., 1:], causal[..., 1:])
-    assert torch.equal(make(config, x, None, None).to(torch.float32), causal.float())
+    eager = make(models.small("llama").config, x, None, None)
+    for compute in (
+        lambda m: m[..., 1:],
+        lambda m: m.mT,
+        lambda m: 1 + m.double(),
+        torch.Tensor.bool,
+    ):
+        torch.testing.assert_close(compute(make(config, x, None, None)), compute(eager))
     with pytest.raises(NotImplementedError, match="in place"):
         make(config, x, None, None)[0] = False
 

@@ -34,14 +34,19 @@ def test_the_repeat_needs_the_induction_heads(model):
     drawn = torch.randint(1000, 10000, (8, 50), generator=torch.Generator().manual_seed(0))
     tokens, heads = torch.cat([torch.full((8, 1), 50256), drawn, drawn], 1), ah.attach(model)
 
-    def loss(names):
-        with heads.ablate(names):
-            logits = model(tokens, logits_to_keep=50).logits[:, :-1]
-        return torch.nn.functional.cross_entropy(logits.mT, drawn[:, 1:]).item()
+    def loss(model):
+        """From the repeat's third token on."""
+        logits = model(tokens, logits_to_keep=49).logits[:, :-1]
+        return torch.nn.functional.cross_entropy(logits.mT, drawn[:, 2:]).item()
 
-    assert loss([]) == approx(0.14, abs=0.02)
-    assert loss(INDUCTION) == approx(4.9, abs=0.15)
-    assert loss(heads.random(5, exclude=INDUCTION)) < 0.6
+    eager = models.pretrained(models.GPT2)
+    for layer, head in (map(int, name.split(".")) for name in INDUCTION):
+        eager.transformer.h[layer].attn.c_proj.weight[64 * head : 64 * (head + 1)] = 0
+    assert loss(model) == approx(0.14, abs=0.01)
+    with heads.ablate(INDUCTION):
+        assert 4 < loss(model) == approx(loss(eager), abs=1e-4)
+    with heads.ablate(heads.random(5, exclude=INDUCTION)):
+        assert loss(model) < 0.6
 
 
 def test_induction_heads_read_the_previous_token_head(model):
