@@ -11,7 +11,6 @@ from attnhead_ext.analysis._circuits import Circuits
 from attnhead_ext.analysis._model import Attached, Inputs, Names
 from attnhead_ext.analysis._record import Recording
 from attnhead_ext.analysis._tables import HeadTable, Scores
-from attnhead_ext.hf._layer import BACKEND
 from attnhead_ext.nn._low_rank import LowRank
 
 _ATTRIBUTE = "_attnhead_heads"
@@ -22,8 +21,7 @@ def attach(model: Any) -> "Heads":
     if not hasattr(model, _ATTRIBUTE):
         setattr(model, _ATTRIBUTE, Heads(Attached(model)))
     heads: Heads = getattr(model, _ATTRIBUTE)
-    if not heads._attached.is_on_our_back_end():
-        model.set_attn_implementation(BACKEND)
+    heads._attached.switch()
     return heads
 
 

@@ -26,17 +26,22 @@ class Attached:
         self.model: Any = model
         self.family: str = model.config.model_type
         self.layers = find_layers(model)
-        configs = (x.config for x in model.modules() if isinstance(x, PreTrainedModel))
-        self._before = [(config, config._attn_implementation) for config in configs]
+        self._parts = [x for x in model.modules() if isinstance(x, PreTrainedModel)]
+        self._before = [part.config._attn_implementation for part in self._parts]
         if self.layers:
-            model.set_attn_implementation(BACKEND)
-        if not self.layers or not self.is_on_our_back_end():
+            self.switch()
+        if not self.layers or not self._is_on_our_back_end():
             self._restore_back_ends()
             raise NotImplementedError(
                 f"the {self.family} family does not let transformers' attention back ends serve it"
             )
         for layer in self.layers:
             setattr(model.get_submodule(layer.path), ATTRIBUTE, layer)
+
+    def switch(self) -> None:
+        for part in self._parts:  # some have a configuration that the whole does not reach
+            if part.config._attn_implementation != BACKEND:
+                part.set_attn_implementation(BACKEND)
 
     def detach(self) -> None:
         self.require_idle("detach")
@@ -87,7 +92,7 @@ class Attached:
 
     @contextmanager
     def hooked(self, hook: Hook) -> Iterator[None]:
-        if not self.is_on_our_back_end():
+        if not self._is_on_our_back_end():
             raise RuntimeError("the model has left our back end: call attach again")
         for layer in self.layers:
             layer.hooks.append(hook)
@@ -125,14 +130,14 @@ class Attached:
         with torch.no_grad(), self.evaluating(), self.hooked(hook):
             self.model.base_model(**arguments)
 
-    def is_on_our_back_end(self) -> bool:
+    def _is_on_our_back_end(self) -> bool:
         modules = (self.model.get_submodule(layer.path) for layer in self.layers)
         configs = (getattr(module, "config", self.model.config) for module in modules)
         return all(config._attn_implementation == BACKEND for config in configs)
 
     def _restore_back_ends(self) -> None:
-        for config, implementation in self._before:  # outer ones first, which also set their parts
-            config._attn_implementation = implementation
+        for part, implementation in zip(self._parts, self._before, strict=True):
+            part.config._attn_implementation = implementation
 
 
 def parse_name(name: str) -> tuple[int, int]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
+_CAN_TRACE_CLOSURES = torch.__version__ >= "2.14"  # which torch compares as a version
 _READS_NO_ELEMENT = frozenset(
     ["__get__", "__set__", "__len__", "dim", "size", "numel", "stride", "storage_offset"]
 )
@@ -44,6 +45,10 @@ class Mask(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Apart, because torch 2.11 cannot trace a getter's name.
+        if func == Tensor.shape.__get__:  # type: ignore[attr-defined]
+            with torch._C.DisableTorchFunctionSubclass():
+                return args[0].shape
         name, kwargs = func.__name__, kwargs or {}
         if name == "__get__" and func.__self__.__name__ in ("T", "mT", "data"):
             return func(_built(args[0]))
@@ -124,6 +129,8 @@ def _with_rule(visible: Visible, rule: Any) -> Visible | None:
         return replace(visible, causal=True)
     if rule is masking_utils.bidirectional_mask_function:
         return visible
+    if torch.compiler.is_compiling() and not _CAN_TRACE_CLOSURES:
+        return None
     if getattr(rule, "__module__", None) != masking_utils.__name__ or not rule.__closure__:
         return None
     cells = zip(rule.__code__.co_freevars, rule.__closure__, strict=True)

@@ -31,13 +31,15 @@ def logits_and_gradients(model, given):
     return logits.float(), grads
 
 
-def assert_same_step(found, expected):
+def assert_same_step(found, expected, rounding=None):
+    """A gradient may also be as far off as that of `rounding`."""
     assert_near(found[0], expected[0])
     assert found[1].keys() == expected[1].keys()
     largest = max(grad.abs().max().item() for grad in expected[1].values())
     for name, grad in expected[1].items():  # a key bias's gradient is only rounding noise
         size = max(grad.abs().max().item(), largest / 100)
-        torch.testing.assert_close(found[1][name], grad, rtol=0, atol=2e-4 * size)
+        slack = 0 if rounding is None else (rounding[1][name] - grad).abs().max().item()
+        torch.testing.assert_close(found[1][name], grad, rtol=0, atol=2e-4 * size + slack)
 
 
 @sides
@@ -56,11 +58,12 @@ def test_on_the_cuda_kernels(target, kind):
 
 @pytest.mark.parametrize("name", PRETRAINED)
 def test_pretrained_models(name):
-    """In float32, T5's eager gradients are further from those in float64 than ours are."""
-    pair = [models.pretrained(name, "attnhead"), models.pretrained(name).double()]
+    """Both against eager attention in float64, because rounding grows in a deep model."""
+    trio = [models.pretrained(name, "attnhead"), *(models.pretrained(name) for _ in "12")]
+    trio[2].double()
     for side in ["none"] if name == models.VIT else ["left", "right"]:
-        given = models.inputs(pair[0], side)
-        assert_same_step(*(logits_and_gradients(model, given) for model in pair))
+        ours, eager, exact = (logits_and_gradients(m, models.inputs(m, side)) for m in trio)
+        assert_same_step(ours, exact, rounding=eager)
 
 
 GENERATION = [{}, {"cache_implementation": "static"}, {"num_beams": 3}, {"use_cache": False}]
