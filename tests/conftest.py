@@ -13,14 +13,18 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(items):
-    """The Hopper targets differ from the others only in 16-bit fused attention."""
+    """Hopper differs from the others only in 16-bit fused attention, and avx512bf16 in bfloat16."""
 
     def repeats_another(item):
         given = item.callspec.params if hasattr(item, "callspec") else {}
-        if getattr(given.get("target"), "kernel", None) != "sm90":
+        target, dtype = given.get("target"), given.get("dtype", torch.bfloat16)
+        if getattr(target, "kernel", None) == "sm90":
+            is_same = dtype.itemsize > 2
+        elif getattr(target, "instruction_set", None) == "avx512bf16":
+            is_same = dtype != torch.bfloat16
+        else:
             return False
-        is_wide = given.get("dtype", torch.float16).itemsize > 2
-        return is_wide or "stage" in item.nodeid or "gradcheck" in item.nodeid
+        return is_same or "stage" in item.nodeid or "gradcheck" in item.nodeid
 
     items[:] = [item for item in items if not repeats_another(item)]
 

@@ -88,8 +88,8 @@ class Problem(NamedTuple):
 
     def new_out(self) -> Tensor:
         q, value_dim = self.q, self.v.shape[-1]
-        if q.shape[-1] == value_dim and not self.tokens_first:  # the quickest way to allocate
-            return torch.empty_like(q, memory_format=torch.contiguous_format)
+        if q.shape[-1] == value_dim and not self.tokens_first and q.is_contiguous():
+            return torch.empty_like(q)  # the quickest way to allocate
         return self._new([*self._per_query(), value_dim])
 
     def new_lse(self) -> Tensor:

@@ -20,6 +20,11 @@ const std::vector<InstructionSet>& supported() {
       if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
         found.push_back({"avx512", &kAvx512Kernels});
+        // Only on AMD's has the bfloat16 dot product been measured to beat float32's multiply-add.
+        if (__builtin_cpu_supports("avx512bf16")) {
+          const auto place = __builtin_cpu_is("amd") ? found.begin() : found.end();
+          found.insert(place, {"avx512bf16", &kAvx512Bf16Kernels});
+        }
       }
       found.push_back({"avx2", &kAvx2Kernels});
     }

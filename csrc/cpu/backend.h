@@ -19,8 +19,8 @@ struct Kernels {
   void (*statistics)(const StatisticsParams&, int threads);
 };
 
-// Defined in cpu/isa. The first two exist on x86-64 only.
-extern const Kernels kAvx512Kernels, kAvx2Kernels, kPortableKernels;
+// Defined in cpu/isa. All but the last exist on x86-64 only.
+extern const Kernels kAvx512Bf16Kernels, kAvx512Kernels, kAvx2Kernels, kPortableKernels;
 
 // The instruction sets that this processor runs, fastest first.
 std::vector<std::string> instruction_sets();

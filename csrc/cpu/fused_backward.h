@@ -6,8 +6,10 @@
 namespace attnhead::cpu {
 namespace {
 
-template <typename A>
+template <typename A, bool Paired>
 class BackwardWorker {
+  using Form = Operands<A, Paired>;
+
  public:
   static int64_t tasks(const AttentionBackwardParams& p, BackwardRound round) {
     return round.owners(p) * round.shares;
@@ -49,8 +51,11 @@ class BackwardWorker {
       return place.sequence.per_query(x, place.head).slice_rows(some);
     };
     scores_.load_queries(head, place, grad_q_t_, keys_ahead_);
-    const Tile<A> q = pack<A>(rows(p_.q, queries), q_, p_.scale);
-    const Tile<A> grad_out = pack(rows(p_.grad_out, queries), grad_out_);
+    const auto operand = [&](const Tensor& x, const Scratch<A>& room, A scale) {
+      const Tile<A> tile = pack(rows(x, queries), room, Form::scale_before(scale));
+      return Form::by_rows(tile, tile);
+    };
+    const Tile<A> q = operand(p_.q, q_, p_.scale), grad_out = operand(p_.grad_out, grad_out_, 1);
     const Tile<A> grad_q_t = grad_q_t_.tile(p_.q.columns, queries.size());
     grad_q_t.fill(0);
     queries_ahead_.expect({rows(p_.grad_q, queries), rows(p_.q, later), rows(p_.grad_out, later),
@@ -60,7 +65,8 @@ class BackwardWorker {
       if (grad_mask.present()) add_to(grad_mask.block(panel, seen), grad);
     };
     const auto add_to_grad_q = [&](Tile<A> k, Range panel, Tile<A> ds) {
-      multiply_onto(transposed(k), ds, grad_q_t.slice_columns(panel.within(queries)), keys_ahead_);
+      multiply_onto<Paired>(transposed(k), ds, grad_q_t.slice_columns(panel.within(queries)),
+                            keys_ahead_);
     };
 
     for (Range keys = own_keys(head, queries, 0), next; !keys.empty(); keys = next) {
@@ -71,9 +77,9 @@ class BackwardWorker {
       const Range lanes = live.within(queries);
       zero_keys_before(keys.end);
       add_over_queries(head.visible, keys, live, scores_.pattern(keys).slice_columns(lanes),
-                       grad_out.slice_rows(lanes), grad_v_);
+                       grad_out.slice_rows(Form::depth(lanes)), 1, grad_v_);
       add_over_queries(head.visible, keys, live, scores_.grad_scores(keys).slice_columns(lanes),
-                       q.slice_rows(lanes), grad_k_);
+                       q.slice_rows(Form::depth(lanes)), p_.scale, grad_k_);
     }
     unpack<A>(grad_q_t, rows(p_.grad_q, queries).transposed(), p_.scale, round_.index > 0);
   }
@@ -116,16 +122,18 @@ class BackwardWorker {
   // grad[keys] += weights [keys, queries] @ rows [queries, dim]. On an edge it goes in bands of
   // keys, each with only the queries that see it.
   void add_over_queries(const Visible& visible, Range keys, Range queries, Tile<A> weights,
-                        Tile<A> rows, const Matrix& grad) {
+                        Tile<A> rows, A scale, const Matrix& grad) {
+    weights = Form::by_columns(weights);
     const Matrix target = grad.slice_rows(keys);
     const auto direct = in_place<A, Vector<A>>(target);
     const Tile<A> sums = direct.value_or(sums_.tile(keys.size(), rows.columns));
     const int band_size = visible.on_edge(queries, keys) ? kEdgeBand : kKeyTile;
     for (const Range band : Tiles{keys, band_size}) {
-      const Range seeing = visible.queries_seeing(band).clipped(queries).within(queries);
-      multiply(as_is(weights.slice_rows(band.within(keys)).slice_columns(seeing)),
-               rows.slice_rows(seeing), sums.slice_rows(band.within(keys)), queries_ahead_,
-               direct.has_value());
+      const Range seeing =
+          Form::depth(visible.queries_seeing(band).clipped(queries).within(queries));
+      multiply<Paired>(as_is(weights.slice_rows(band.within(keys)).slice_columns(seeing)),
+                       rows.slice_rows(seeing), sums.slice_rows(band.within(keys)), queries_ahead_,
+                       {direct.has_value(), scale});
     }
     if (!direct) unpack<A>(sums, target, 1, true);
   }
@@ -139,7 +147,7 @@ class BackwardWorker {
   int key_hand_ = 0;
   Matrix grad_k_, grad_v_;  // of the current KV head
   Range unwritten_{};       // the keys whose dK and dV hold nothing yet
-  ScoreGradients<A> scores_{p_, most_queries_, most_keys_};
+  ScoreGradients<A, Paired> scores_{p_, most_queries_, most_keys_};
   Prefetcher keys_ahead_, queries_ahead_;
   const Scratch<A> q_{most_queries_, p_.q.columns}, grad_out_{most_queries_, p_.v.columns};
   const Scratch<A> grad_q_t_{most_dims_, most_queries_};  // lent first, for delta

@@ -32,8 +32,10 @@ __attribute__((flatten, noinline)) void update_softmax(const Tile<A> scores, con
 }
 
 // A task is one tile of one head's queries. Its size changes no result.
-template <typename A>
+template <typename A, bool Paired>
 class ForwardWorker {
+  using Form = Operands<A, Paired>;
+
  public:
   // Large tiles read K and V fewer times. Small ones leave threads less idle at the end.
   static int query_tile(const AttentionParams& p, int threads) {
@@ -78,15 +80,17 @@ class ForwardWorker {
       later.empty() ? expect_keys(next_head, live_keys(next_head, next.rows, 0))
                     : expect_keys(head, later);
       scorer_.load_keys(keys);
-      const Tile<A> v = left_tile(head.v.slice_rows(keys), v_);
+      const Tile<A> v = Form::by_rows(head.v.slice_rows(keys), v_);
       for_each_panel<A>(head, keys, queries, [&](Range seen, Range panel) {
         const Range lanes = panel.within(queries);
         const Tile<A> scores = scores_.tile(seen.size(), panel.size());
         scorer_.compute(seen, panel, scores, keys_ahead_);
         update_softmax(scores, state.slice_columns(lanes), out.slice_columns(lanes));
         if (p_.seeds.present()) drop_weights(scores, head.dropout, seen, panel);
-        multiply_onto(transposed(v.slice_rows(seen.within(keys))), scores, out.slice_columns(lanes),
-                      queries_ahead_);
+        const Range rows = seen.within(keys);
+        multiply_onto<Paired>(transposed(v.slice_rows(Form::depth(rows))),
+                              Form::by_rows(scores, scores, rows.begin), out.slice_columns(lanes),
+                              queries_ahead_);
       });
     }
 
@@ -129,7 +133,7 @@ class ForwardWorker {
   const FlushToZero flush_{};
   const TileGrid grid_;
   const int64_t last_task_ = grid_.count() - 1;
-  Scorer<A> scorer_;
+  Scorer<A, Paired> scorer_;
   Prefetcher keys_ahead_, queries_ahead_;
   const Scratch<A> scores_, v_, out_, state_;
 };

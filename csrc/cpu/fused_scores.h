@@ -6,6 +6,7 @@
 
 #include "cpu/logits.h"
 #include "cpu/multiply.h"
+#include "cpu/operands.h"
 
 namespace attnhead::cpu {
 namespace {
@@ -13,8 +14,10 @@ namespace {
 constexpr int kKeyTile = 16 * kBlockRows;
 static_assert(kKeyTile % kCellKeys == 0);
 
-template <typename A>
+template <typename A, bool Paired>
 class Scorer {
+  using Form = Operands<A, Paired>;
+
  public:
   Scorer(const Problem& problem, int most_queries)
       : softcap_(problem.softcap),
@@ -27,13 +30,14 @@ class Scorer {
   void load_queries(const Head<A>& head, Range queries) {
     head_ = &head;
     queries_ = queries;
-    q_ = pack(head.q.slice_rows(queries).transposed(), q_scratch_, scale_);
+    q_ = pack(head.q.slice_rows(queries).transposed(), q_scratch_, Form::scale_before(scale_));
+    q_ = Form::by_rows(q_, q_);
   }
 
   // Returns the keys as [keys, dim].
   Tile<A> load_keys(Range keys) {
     keys_ = keys;
-    return k_ = left_tile(head_->k.slice_rows(keys), k_scratch_);
+    return k_ = Form::by_columns(head_->k.slice_rows(keys), k_scratch_);
   }
 
   // The logits of some of the loaded keys, for one panel of the loaded queries.
@@ -42,8 +46,8 @@ class Scorer {
     const Visible& visible = head_->visible;
     const bool masked = head_->summary.changes(panel, keys);
     if (masked) ahead.expect_first(head_->mask.block(panel, keys));
-    multiply(as_is(k_.slice_rows(keys.within(keys_))), q_.slice_columns(panel.within(queries_)),
-             scores, ahead);
+    multiply<Paired>(as_is(k_.slice_rows(keys.within(keys_))),
+                     q_.slice_columns(panel.within(queries_)), scores, ahead, {false, scale_});
     if (softcap_ != 0) cap_scores(scores, softcap_, cap_derivatives);
     if (head_->slope != 0) {
       add_alibi(scores, head_->slope, visible.position + panel.begin - keys.begin);
@@ -77,7 +81,7 @@ class Scorer {
   const Scratch<A> q_scratch_, k_scratch_, mask_scratch_;
   const Head<A>* head_ = nullptr;
   Range queries_{}, keys_{};
-  Tile<A> q_{}, k_{};  // q_ is [dim, queries], and scaled
+  Tile<A> q_{}, k_{};  // q_ is [dim, queries]
 };
 
 // The largest of `so_far` and one register of each of the tile's rows.

@@ -27,6 +27,15 @@ void with_arithmetic(const Tensor& tensor, Action action) {
   tensor.dtype == DType::kFloat64 ? action(double{}) : action(float{});
 }
 
+// Calls `action` with a value of the arithmetic type, and whether products take bfloat16 in pairs.
+template <bool MayPair, typename Action>
+void with_operands(const Problem& p, Action action) {
+  if constexpr (MayPair) {
+    if (p.q.dtype == DType::kBFloat16) return action(float{}, std::true_type{});
+  }
+  with_arithmetic(p.q, [&](auto a) { action(a, std::false_type{}); });
+}
+
 void product(const ProductParams& p, int threads) {
   with_arithmetic(p.out, [&](auto a) { run_tasks<ProductWorker<decltype(a)>>(threads, p); });
 }
@@ -51,27 +60,39 @@ void decode(const DecodeParams& p, int threads) {
   });
 }
 
+template <bool MayPair>
 void attention(const AttentionParams& p, int threads) {
-  with_arithmetic(p.q, [&](auto a) {
-    using Worker = ForwardWorker<decltype(a)>;
+  with_operands<MayPair>(p, [&](auto a, auto paired) {
+    using Worker = ForwardWorker<decltype(a), decltype(paired)::value>;
     run_tasks<Worker>(threads, p, Worker::query_tile(p, threads));
   });
 }
 
+template <bool MayPair>
 void attention_backward(const AttentionBackwardParams& p, int threads) {
-  with_arithmetic(p.q, [&](auto a) {
+  with_operands<MayPair>(p, [&](auto a, auto paired) {
     for (BackwardRound round(p, threads); round.index < round.shares; ++round.index) {
-      run_tasks<BackwardWorker<decltype(a)>>(threads, p, round);
+      run_tasks<BackwardWorker<decltype(a), decltype(paired)::value>>(threads, p, round);
     }
   });
 }
 
+template <bool MayPair>
 void statistics(const StatisticsParams& p, int threads) {
-  with_arithmetic(p.q, [&](auto a) { run_tasks<StatisticsWorker<decltype(a)>>(threads, p); });
+  with_operands<MayPair>(p, [&](auto a, auto paired) {
+    run_tasks<StatisticsWorker<decltype(a), decltype(paired)::value>>(threads, p);
+  });
 }
 
-constexpr Kernels kKernels{product,   softmax, softmax_backward,   summarize_mask,
-                           attention, decode,  attention_backward, statistics};
+template <bool MayPair>
+constexpr Kernels kKernels{product,
+                           softmax,
+                           softmax_backward,
+                           summarize_mask,
+                           attention<MayPair>,
+                           decode,
+                           attention_backward<MayPair>,
+                           statistics<MayPair>};
 
 }  // namespace
 }  // namespace attnhead::cpu

@@ -31,8 +31,10 @@ void multiply_each(const Tile<A> tile, const Tile<A> factors) {
 }
 
 // Tiles are [keys, queries], and a name ending in _t has the queries on the lanes.
-template <typename A>
+template <typename A, bool Paired>
 class ScoreGradients {
+  using Form = Operands<A, Paired>;
+
  public:
   ScoreGradients(const AttentionBackwardParams& params, int most_queries, int most_keys)
       : p_(params), most_queries_(most_queries), most_keys_(most_keys) {}
@@ -45,9 +47,13 @@ class ScoreGradients {
     };
     head_ = &head, queries_ = place.rows;
     scorer_.load_queries(head, queries_);
-    grad_out_t_ = pack(mine_t(p_.grad_out), grad_out_scratch_);
+    const auto operand_t = [&](const Tensor& x, const Scratch<A>& room) {
+      const Tile<A> tile = pack(mine_t(x), room);
+      return Form::by_rows(tile, tile);
+    };
+    grad_out_t_ = operand_t(p_.grad_out, grad_out_scratch_);
     state_ = pack(mine_t(p_.row_state), state_scratch_);
-    delta_ = row_dots(pack(mine_t(p_.out), spare), grad_out_t_);
+    delta_ = row_dots(operand_t(p_.out, spare), grad_out_t_);
     const Tile<A> row = spare.tile(1, queries_.size());
     if (std::is_same_v<A, double> && !p_.sinks.present()) refine_dots(row, ahead);
     p_.grad_lse.present() ? void(pack(mine_t(p_.grad_lse), row)) : row.fill(0);
@@ -57,11 +63,13 @@ class ScoreGradients {
   }
 
   // Fills in `pattern` and `grad_scores`. While each panel's part is still in the cache, calls
-  // see(its keys, its queries, its logits' gradient) and use(its K, its queries, its dS).
-  // Returns the queries outside of which nothing was filled in.
+  // see(its keys, its queries, its logits' gradient) and use(its K, its queries, its dS), with
+  // operands for a sum over its keys. Returns the queries outside of which nothing was filled in.
   template <typename See, typename Use>
   Range compute(Range keys, Prefetcher& ahead, See see, Use use) {
-    const Tile<A> k = scorer_.load_keys(keys), v = left_tile(head_->v.slice_rows(keys), v_);
+    const Tile<A> loaded = scorer_.load_keys(keys);
+    const Tile<A> k = Paired ? Form::by_rows(head_->k.slice_rows(keys), paired_k_) : loaded;
+    const Tile<A> v = Form::by_columns(head_->v.slice_rows(keys), v_);
     const Range live = zero_what_is_skipped(keys);
     for_each_panel<A>(*head_, keys, queries_, [&](Range seen, Range panel) {
       const Range lanes = panel.within(queries_), rows = seen.within(keys);
@@ -70,7 +78,7 @@ class ScoreGradients {
       const Tile<A> derivatives = derivatives_.tile(seen.size(), panel.size());
       const Tile<A> kept = kept_.tile(seen.size(), panel.size());
       scorer_.compute(seen, panel, p, ahead, derivatives);
-      multiply(as_is(v.slice_rows(rows)), grad_out_t_.slice_columns(lanes), ds, ahead);
+      multiply<Paired>(as_is(v.slice_rows(rows)), grad_out_t_.slice_columns(lanes), ds, ahead);
       if (p_.seeds.present()) {
         kept.fill(1);
         drop_weights(kept, head_->dropout, seen, panel);
@@ -80,7 +88,8 @@ class ScoreGradients {
       if (p_.seeds.present()) multiply_each(p, kept);
       see(seen, panel, ds);
       if (p_.softcap != 0) multiply_each(ds, derivatives);
-      use(k.slice_rows(rows), panel, ds);
+      use(k.slice_rows(Form::depth(rows)), panel,
+          Form::by_rows(ds, paired_ds_.tile(0, 0), rows.begin));
     });
     return live;
   }
@@ -110,7 +119,7 @@ class ScoreGradients {
     const Tile<A> dots = delta_scratch_.tile(1, a_t.columns);
     dots.fill(0);
     a_t.for_each([=](Vector<A>& a, int row, int query) {
-      dots.vector(0, query) = multiply_add(a, b_t.vector(row, query), dots.vector(0, query));
+      dots.vector(0, query) = add_product<Paired>(a, b_t.vector(row, query), dots.vector(0, query));
     });
     return dots;
   }
@@ -135,10 +144,12 @@ class ScoreGradients {
   const Head<A>* head_ = nullptr;
   Range queries_{};
   Tile<A> grad_out_t_{}, state_{}, delta_{};
-  Scorer<A> scorer_{p_, most_queries_};
+  Scorer<A, Paired> scorer_{p_, most_queries_};
   const Scratch<A> grad_out_scratch_{p_.v.columns, most_queries_};
   const Scratch<A> state_scratch_{2, most_queries_}, delta_scratch_{1, most_queries_};
   const Scratch<A> v_{most_keys_, p_.v.columns};
+  const Scratch<A> paired_k_{Paired * most_keys_, p_.k.columns};
+  const Scratch<A> paired_ds_{Paired * (most_keys_ / 2 + 1), kPanel<A>};
   const Scratch<A> pattern_{most_keys_, most_queries_}, grad_scores_{most_keys_, most_queries_};
   const Scratch<A> derivatives_{p_.softcap != 0 ? most_keys_ : 0, kPanel<A>};
   const Scratch<A> kept_{p_.seeds.present() ? most_keys_ : 0, kPanel<A>};

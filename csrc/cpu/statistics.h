@@ -64,7 +64,7 @@ __attribute__((flatten, noinline)) void add_mass(const Tile<A> weights, const Ve
 }
 
 // A task is one share of one head's panels of queries.
-template <typename A>
+template <typename A, bool Paired>
 class StatisticsWorker {
  public:
   static int64_t tasks(const StatisticsParams& p) { return p.q.batches * p.q.heads * p.shares; }
@@ -154,7 +154,7 @@ class StatisticsWorker {
   const FlushToZero flush_{};
   const bool keeps_weights_ = p_.key_mass.present();
   const int kept_keys_ = keeps_weights_ ? p_.k.rows : kKeyTile;
-  Scorer<A> scorer_{p_, kPanel<A>};
+  Scorer<A, Paired> scorer_{p_, kPanel<A>};
   Prefetcher ahead_;
   const Scratch<A> weights_{kept_keys_ + kLanes<A>, std::min(kPanel<A>, p_.q.rows)};
   const Scratch<A> mass_{1, kept_keys_ + kLanes<A>};

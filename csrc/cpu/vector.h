@@ -30,6 +30,14 @@ ATTNHEAD_INLINE Vector<A> broadcast(A value) {
   return value - Vector<A>{};  // x - 0 is x for every x, so only the broadcast is left
 }
 
+// With no arithmetic, even unoptimized, since the bits may be two bfloat16.
+template <typename A>
+ATTNHEAD_INLINE Vector<A> broadcast_bits(const A* value) {
+  Integer<A> bits;
+  std::memcpy(&bits, value, sizeof bits);
+  return (Vector<A>)(Integers<A>{} + bits);
+}
+
 template <typename A>
 ATTNHEAD_INLINE Integers<A> lane_indices() {
   Integers<A> indices{};

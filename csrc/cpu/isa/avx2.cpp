@@ -34,5 +34,5 @@ inline Halves to_float16(Floats x) { return (Halves)_mm256_cvtps_ph(x, _MM_FROUN
 
 ATTNHEAD_END_TARGET
 
-const attnhead::cpu::Kernels attnhead::cpu::kAvx2Kernels = kKernels;
+const attnhead::cpu::Kernels attnhead::cpu::kAvx2Kernels = kKernels<false>;
 #endif

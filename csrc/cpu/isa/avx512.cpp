@@ -38,6 +38,24 @@ inline Floats times_two_to_floor(Floats x, Floats exponent) {
   return _mm512_maskz_scalef_ps(0xffff, x, exponent);
 }
 
+// AVX512-BF16. In assembly, so that the compiler may not use it in the kernels for other
+// processors.
+#define ATTNHEAD_MULTIPLIES_PAIRS
+inline Floats multiply_add_pairs(Floats a, Floats b, Floats c) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}
+inline Floats rounded_in_a_row(Floats first, Floats second) {
+  asm("vcvtne2ps2bf16 %0, %1, %0" : "+v"(first) : "v"(second));
+  return first;
+}
+inline Floats rounded_pairs(Floats low, Floats high) {
+  constexpr Simd<uint16_t, 32> kInTurn{0,  16, 1,  17, 2,  18, 3,  19, 4,  20, 5,
+                                       21, 6,  22, 7,  23, 8,  24, 9,  25, 10, 26,
+                                       11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+  return (Floats)_mm512_permutexvar_epi16((__m512i)kInTurn, (__m512i)rounded_in_a_row(low, high));
+}
+
 }  // namespace
 }  // namespace attnhead::cpu
 
@@ -45,5 +63,6 @@ inline Floats times_two_to_floor(Floats x, Floats exponent) {
 
 ATTNHEAD_END_TARGET
 
-const attnhead::cpu::Kernels attnhead::cpu::kAvx512Kernels = kKernels;
+const attnhead::cpu::Kernels attnhead::cpu::kAvx512Kernels = kKernels<false>;
+const attnhead::cpu::Kernels attnhead::cpu::kAvx512Bf16Kernels = kKernels<true>;
 #endif

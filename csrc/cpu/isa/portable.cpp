@@ -66,4 +66,4 @@ inline Halves to_float16(Floats x) {
 
 #include "cpu/kernels.h"
 
-const attnhead::cpu::Kernels attnhead::cpu::kPortableKernels = kKernels;
+const attnhead::cpu::Kernels attnhead::cpu::kPortableKernels = kKernels<false>;
