@@ -12,7 +12,16 @@ import torch
 CSRC = Path(__file__).resolve().parent
 
 # Fused multiply-adds are written out, so that forward and backward round scores the same way.
-CXX_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fopenmp", "-fvisibility=hidden"]
+# Python's own flags have -fwrapv, which keeps the compiler from simplifying loops' addresses.
+CXX_FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-g0",
+    "-fno-wrapv",
+    "-ffp-contract=off",
+    "-fopenmp",
+    "-fvisibility=hidden",
+]
 NVCC_FLAGS = ["-std=c++17", "-O3", "-Xcompiler=-fvisibility=hidden"]
 # Another row of the Hopper kernels' table, for timing it. See cuda/sm90/tuning.h.
 if _choice := os.environ.get("ATTNHEAD_SM90_CHOICE"):

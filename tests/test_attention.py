@@ -6,10 +6,12 @@ import torch
 import attnhead_ext as ah
 from attnhead_ext.ops import _blockwise
 from targets import (
+    CPU_TARGETS,
     CUDA_TARGETS,
     EVERY_TARGET,
     HALF_DTYPES,
     assert_attention_accurate,
+    cpu_threads,
     each_dtype,
     on,
 )
@@ -93,3 +95,13 @@ def test_several_blocks_of_queries(target, monkeypatch, dtype, causal, queries, 
     monkeypatch.setattr(_blockwise, "_SCORES_PER_BLOCK", 1)
     inputs = target.qkv(queries, keys, 16, dtype, value_dim=264, heads=(2, 1))
     assert_attention_accurate(ah.attention, inputs, mask=target.bools(queries, keys), causal=causal)
+
+
+@on(CPU_TARGETS)
+@each_dtype(HALF_DTYPES)
+@pytest.mark.parametrize("keys", [300, 2300])
+def test_converted_keys_are_reused_only_for_their_own_head(target, dtype, keys):
+    """One thread meets both KV heads. At this dim it can keep 2,016 keys converted."""
+    inputs = target.qkv(19, keys, 512, dtype, heads=(4, 2))
+    with cpu_threads(1):
+        assert_attention_accurate(ah.attention, inputs)

@@ -58,6 +58,15 @@ def test_decoding_with_any_group_and_dim(target, dtype, dim, heads, queries):
     assert_decodes(inputs, return_lse=True, **options)
 
 
+@on(CPU_TARGETS)
+@each_dtype()
+@pytest.mark.parametrize("rows", [2, 3, 7])
+@pytest.mark.parametrize(("dim", "value_dim"), [(48, 240), (50, 16)])
+def test_decoding_in_every_size_of_register_block(target, dtype, rows, dim, value_dim):
+    inputs, lengths = cache(target, 1, [203], dtype, dim, heads=(rows, 1), value_dim=value_dim)
+    assert_decodes(inputs, kv_lengths=lengths)
+
+
 def assert_decodes(inputs, **options):
     assert_attention_accurate(ah.attention, inputs, trains=False, **options)
 

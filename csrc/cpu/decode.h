@@ -2,28 +2,12 @@
 // products and keys in softmax, and a tile of scores is [rows, keys].
 #pragma once
 
+#include "cpu/decode_products.h"
 #include "cpu/logits.h"
 #include "cpu/multiply.h"
 
 namespace attnhead::cpu {
 namespace {
-
-// scores = q @ k^T. `k` has rows up to a whole register's worth.
-template <typename A>
-__attribute__((flatten, noinline)) void dot_products(const Tile<A> q, const Tile<A> k,
-                                                     const Tile<A> scores) {
-  for (int key = 0; key < k.rows; key += kLanes<A>) {
-    for (int row = 0; row < q.rows; ++row) {
-      Vector<A> sums[kLanes<A>] = {};
-      for (int dim = 0; dim < q.columns; dim += kLanes<A>) {
-        unrolled<kLanes<A>>([&](int i) {
-          sums[i] = multiply_add(q.vector(row, dim), k.vector(key + i, dim), sums[i]);
-        });
-      }
-      scores.vector(row, key) = sum_each<A>(sums);
-    }
-  }
-}
 
 template <typename A>
 A scalar_exp(A x) {
@@ -45,9 +29,7 @@ class DecodeWorker {
  public:
   static int64_t tasks(const DecodeParams& p) { return DecodeTask::count(p); }
 
-  explicit DecodeWorker(const DecodeParams& params) : p_(params) {
-    k_.tile(std::min(kDecodeKeys, round_up(p_.k.rows, kLanes<A>)), p_.k.columns).fill(0);
-  }
+  explicit DecodeWorker(const DecodeParams& params) : p_(params) {}
 
   void run(int64_t index) {
     const DecodeTask task(p_, index);
@@ -68,14 +50,15 @@ class DecodeWorker {
       next = task.next_keys(p_, live, key);
       const Range keys = Range{key, key + kDecodeKeys}.clipped({0, k.rows});
       const Tile<A> scores = scores_.tile(rows, keys.size());
-      dot_products(q, as_registers(k.slice_rows(keys), k_), scores);
+      const int to_next = next == LiveTiles::kNone ? 0 : next - key;
+      with_stream(k.slice_rows(keys), to_next, k_, [&](auto x) { dot_products(q, x, scores); });
       if (p_.softcap != 0) cap_scores<A>(scores, p_.softcap);
       const bool masked = live.summary.changes({0, p_.q.rows}, keys);
       for (int row = 0; row < rows; ++row) {
         to_logits(scores.single_row(row), rows_[row].query, keys, masked);
         update_softmax(scores.single_row(row), rows_[row], out.single_row(row));
       }
-      multiply_onto(as_is(scores), as_registers(v.slice_rows(keys), v_), out, ahead_);
+      with_stream(v.slice_rows(keys), to_next, v_, [&](auto x) { add_values(scores, x, out); });
     }
 
     for (int row = 0; row < rows; ++row) {
@@ -98,11 +81,6 @@ class DecodeWorker {
     A shift;
     Query<A> query;
   };
-
-  static Tile<A> as_registers(const Matrix& source, const Scratch<A>& scratch) {
-    const auto tile = in_place<A, Vector<A>>(source);
-    return tile && source.rows == kDecodeKeys ? *tile : pack(source, scratch);
-  }
 
   void to_logits(Tile<A> scores, const Query<A>& query, Range keys, bool masked) const {
     if (query.slope != 0) add_alibi(scores, query.slope, keys.begin - query.position);
@@ -132,7 +110,6 @@ class DecodeWorker {
   const Scratch<A> k_{kDecodeKeys, p_.k.columns}, v_{kDecodeKeys, p_.v.columns};
   const Scratch<A> scores_{most_rows_, kDecodeKeys};
   Row rows_[kDecodeRows];
-  Prefetcher ahead_;
 };
 
 // Joins the splits. A task is one head.

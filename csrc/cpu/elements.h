@@ -34,7 +34,7 @@ struct Float16 {
 struct BFloat16 {
   using Stored = uint16_t;
   using Bits = Simd<uint32_t, kLanes<float>>;
-  static Floats widen(Halves x) { return (Floats)(__builtin_convertvector(x, Bits) << 16); }
+  static Floats widen(Halves x) { return (Floats)((Bits)zero_extended(x) << 16); }
   static Halves narrow(Floats x) {
     const Bits nearest_even = ((Bits)x + 0x7fff + (((Bits)x >> 16) & 1)) >> 16;
     return __builtin_convertvector(x == x ? nearest_even : Bits{} + 0x7fc0, Halves);

@@ -28,6 +28,11 @@ struct PowerOfTwoSeries {
                                      0.24016444f,   0.6931513f,   1.0f};
 };
 
+// The same within 8.6e-5, which is a fortieth of bfloat16's rounding.
+struct CoarsePowerOfTwoSeries {
+  static constexpr float kTerms[] = {0.07706704f, 0.22764499f, 0.69511679f, 1.0f};
+};
+
 // The Taylor series of (e^r - 1) / r, which unlike the fit above is relatively exact near 0.
 template <typename A>
 struct Expm1Series;
@@ -84,14 +89,14 @@ ATTNHEAD_INLINE void expand_power(const Vector<A> (&x)[Count], Finish finish) {
       [&](int i) { finish(i, (Vector<A>)((Bits)rounded[i] << kFractionBits), r[i], sums[i]); });
 }
 
-// e^x in place. Exactly 1 at 0.
-template <typename A, int Count>
+// e^x in place. Exactly 1 at 0. `Coarse` is for results that will be rounded to bfloat16.
+template <typename A, bool Coarse = false, int Count>
 ATTNHEAD_INLINE void exponentiate(Vector<A> (&x)[Count]) {
 #ifdef ATTNHEAD_SCALES_BY_POWERS
   if constexpr (std::is_same_v<A, float>) {
     Vector<A> r[Count], series[Count];
     unrolled<Count>([&](int i) { r[i] = above_floor(x[i] *= 1.44269504f); });
-    evaluate<A, PowerOfTwoSeries>(r, series);
+    evaluate<A, std::conditional_t<Coarse, CoarsePowerOfTwoSeries, PowerOfTwoSeries>>(r, series);
     return unrolled<Count>([&](int i) { x[i] = times_two_to_floor(series[i], x[i]); });
   }
 #endif
@@ -128,24 +133,26 @@ struct Exp {
 // rescaled.
 constexpr int kShiftMargin = 4;
 
-// Calls use(index, e^exponent(index)) for each index below `count`. Returns the powers' sum.
-template <typename A, typename Exponent, typename Use>
-ATTNHEAD_INLINE Vector<A> for_each_exp(int count, Exponent exponent, Use use) {
-  Vector<A> sum{};
-  int index = 0;
-  for (; index + 4 <= count; index += 4) {
-    Vector<A> x[4];
-    unrolled<4>([&](int i) { x[i] = exponent(index + i); });
-    exponentiate<A>(x);
-    unrolled<4>([&](int i) { use(index + i, x[i]); });
-    sum += (x[0] + x[1]) + (x[2] + x[3]);
+// Calls use(index, e^exponent(index)) for each index from `first` up to `count`, `Size` at a time
+// and then fewer. Returns `sum` plus the powers.
+template <typename A, bool Coarse = false, int Size = 2 * kBlockVectors, typename Exponent,
+          typename Use>
+ATTNHEAD_INLINE Vector<A> for_each_exp(int count, Exponent exponent, Use use, int first = 0,
+                                       Vector<A> sum = Vector<A>{}) {
+  for (; first + Size <= count; first += Size) {
+    Vector<A> x[Size];
+    unrolled<Size>([&](int i) { x[i] = exponent(first + i); });
+    exponentiate<A, Coarse>(x);
+    unrolled<Size>([&](int i) { use(first + i, x[i]); });
+    unrolled<Size / 2>([&](int i) { x[i] += x[i + Size / 2]; });
+    unrolled<Size / 4>([&](int i) { x[i] += x[i + Size / 4]; });
+    sum += Size == 8 ? x[0] + x[1 % Size] : x[0];
   }
-  for (; index < count; ++index) {
-    const Vector<A> power = exp_of<A>(exponent(index));
-    use(index, power);
-    sum += power;
+  if constexpr (Size == 1) {
+    return sum;
+  } else {
+    return for_each_exp<A, Coarse, Size == 8 ? 4 : 1>(count, exponent, use, first, sum);
   }
-  return sum;
 }
 
 }  // namespace

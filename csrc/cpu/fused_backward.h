@@ -72,7 +72,7 @@ class BackwardWorker {
     for (Range keys = own_keys(head, queries, 0), next; !keys.empty(); keys = next) {
       next = own_keys(head, queries, keys.end);
       keys_ahead_.expect({grad_v_.slice_rows(keys), grad_k_.slice_rows(keys),
-                          head.k.slice_rows(next), head.v.slice_rows(next)});
+                          scores_.memory_of_k(next), scores_.memory_of_v(next)});
       const Range live = scores_.compute(keys, keys_ahead_, add_to_grad_mask, add_to_grad_q);
       const Range lanes = live.within(queries);
       zero_keys_before(keys.end);

@@ -9,7 +9,8 @@ namespace {
 
 // Turns one tile's scores into weights, and brings the running sums to the new shift.
 // scores: [keys, queries]; state: [2, queries], shift and sum; out: [value dim, queries].
-template <typename A>
+// With `Pairs`, the keys are an even number, and their weights are left in pairs.
+template <typename A, bool Coarse, bool Pairs>
 __attribute__((flatten, noinline)) void update_softmax(const Tile<A> scores, const Tile<A> state,
                                                        const Tile<A> out) {
   for (int query = 0; query < scores.columns; query += kLanes<A>) {
@@ -23,9 +24,17 @@ __attribute__((flatten, noinline)) void update_softmax(const Tile<A> scores, con
       for (int row = 0; row < out.rows; ++row) out.vector(row, query) *= shrink;
     }
 
-    const Vector<A> sum = for_each_exp<A>(
+    Vector<A> before{};
+    const Vector<A> sum = for_each_exp<A, Coarse>(
         scores.rows, [&](int key) { return score(key) - shift; },
-        [&](int key, Vector<A> weight) { score(key) = weight; });
+        [&](int key, Vector<A> weight) {
+          if constexpr (Pairs) {
+            if (key & 1) score(key >> 1) = Operands<A, Pairs>::pair(before, weight);
+            before = weight;
+          } else {
+            score(key) = weight;
+          }
+        });
     state.vector(kShiftRow, query) = new_max;
     state.vector(kSumRow, query) = multiply_add(state.vector(kSumRow, query), shrink, sum);
   }
@@ -54,8 +63,8 @@ class ForwardWorker {
       : p_(params),
         grid_(params, TileGrid::kQueries, query_tile),
         scorer_(params, query_tile),
+        v_(params, params.v, query_tile),
         scores_(kKeyTile, kPanel<A>),
-        v_(std::min(kKeyTile, p_.v.rows), p_.v.columns),
         out_(p_.v.columns, query_tile),
         state_(2, query_tile) {}
 
@@ -80,17 +89,22 @@ class ForwardWorker {
       later.empty() ? expect_keys(next_head, live_keys(next_head, next.rows, 0))
                     : expect_keys(head, later);
       scorer_.load_keys(keys);
-      const Tile<A> v = Form::by_rows(head.v.slice_rows(keys), v_);
+      const Tile<A> v = v_.load(head.v, keys);
       for_each_panel<A>(head, keys, queries, [&](Range seen, Range panel) {
         const Range lanes = panel.within(queries);
         const Tile<A> scores = scores_.tile(seen.size(), panel.size());
         scorer_.compute(seen, panel, scores, keys_ahead_);
-        update_softmax(scores, state.slice_columns(lanes), out.slice_columns(lanes));
-        if (p_.seeds.present()) drop_weights(scores, head.dropout, seen, panel);
-        const Range rows = seen.within(keys);
-        multiply_onto<Paired>(transposed(v.slice_rows(Form::depth(rows))),
-                              Form::by_rows(scores, scores, rows.begin), out.slice_columns(lanes),
-                              queries_ahead_);
+        const Tile<A> own_state = state.slice_columns(lanes), own_out = out.slice_columns(lanes);
+        const Range rows = seen.within(keys), depth = Form::depth(rows);
+        if (Paired && !p_.seeds.present() && 2 * depth.size() == rows.size()) {
+          update_softmax<A, Paired, Paired>(scores, own_state, own_out);
+        } else {
+          update_softmax<A, Paired, false>(scores, own_state, own_out);
+          if (p_.seeds.present()) drop_weights(scores, head.dropout, seen, panel);
+          Form::by_rows(scores, scores, rows.begin);
+        }
+        multiply_onto<Paired>(transposed(v.slice_rows(depth)), scores.slice_rows({0, depth.size()}),
+                              own_out, queries_ahead_);
       });
     }
 
@@ -109,7 +123,7 @@ class ForwardWorker {
   Place place_of(int64_t task) const { return grid_[std::max<int64_t>(last_task_ - task, 0)]; }
 
   void expect_keys(const Head<A>& head, Range keys) {
-    keys_ahead_.expect({head.k.slice_rows(keys), head.v.slice_rows(keys)});
+    keys_ahead_.expect({scorer_.memory_of(head, keys), v_.memory(head.v, keys)});
   }
 
   static void finish(const Tile<A> state, const Tile<A> out, A sink) {
@@ -135,7 +149,8 @@ class ForwardWorker {
   const int64_t last_task_ = grid_.count() - 1;
   Scorer<A, Paired> scorer_;
   Prefetcher keys_ahead_, queries_ahead_;
-  const Scratch<A> scores_, v_, out_, state_;
+  KeyTiles<A, Paired, Depth::kKeys> v_;
+  const Scratch<A> scores_, out_, state_;
 };
 
 }  // namespace

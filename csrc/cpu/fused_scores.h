@@ -4,15 +4,11 @@
 // sum then need no work across lanes.
 #pragma once
 
+#include "cpu/key_tiles.h"
 #include "cpu/logits.h"
-#include "cpu/multiply.h"
-#include "cpu/operands.h"
 
 namespace attnhead::cpu {
 namespace {
-
-constexpr int kKeyTile = 16 * kBlockRows;
-static_assert(kKeyTile % kCellKeys == 0);
 
 template <typename A, bool Paired>
 class Scorer {
@@ -23,8 +19,8 @@ class Scorer {
       : softcap_(problem.softcap),
         scale_(problem.scale),
         q_scratch_(problem.q.columns, most_queries),
-        k_scratch_(std::min(kKeyTile, problem.k.rows), problem.k.columns),
-        mask_scratch_(1, kKeyTile) {}
+        mask_scratch_(1, kKeyTile),
+        k_tiles_(problem, problem.k, most_queries) {}
 
   // `head` must last until the next call.
   void load_queries(const Head<A>& head, Range queries) {
@@ -37,8 +33,10 @@ class Scorer {
   // Returns the keys as [keys, dim].
   Tile<A> load_keys(Range keys) {
     keys_ = keys;
-    return k_ = Form::by_columns(head_->k.slice_rows(keys), k_scratch_);
+    return k_ = k_tiles_.load(head_->k, keys);
   }
+
+  Matrix memory_of(const Head<A>& head, Range keys) const { return k_tiles_.memory(head.k, keys); }
 
   // The logits of some of the loaded keys, for one panel of the loaded queries.
   void compute(Range keys, Range panel, Tile<A> scores, Prefetcher& ahead,
@@ -78,7 +76,8 @@ class Scorer {
   }
 
   const A softcap_, scale_;
-  const Scratch<A> q_scratch_, k_scratch_, mask_scratch_;
+  const Scratch<A> q_scratch_, mask_scratch_;
+  KeyTiles<A, Paired, Depth::kDims> k_tiles_;
   const Head<A>* head_ = nullptr;
   Range queries_{}, keys_{};
   Tile<A> q_{}, k_{};  // q_ is [dim, queries]

@@ -18,10 +18,6 @@ struct Operands {
   static Tile<A> by_columns(Tile<A> tile) { return tile; }
   static Tile<A> by_rows(Tile<A> tile, Tile<A> /* room */, int /* first */ = 0) { return tile; }
 
-  // The same from the caller's memory, for left operands.
-  static Tile<A> by_columns(const Matrix& x, const Scratch<A>& room) { return left_tile(x, room); }
-  static Tile<A> by_rows(const Matrix& x, const Scratch<A>& room) { return left_tile(x, room); }
-
   // A scale goes into Q, unless that would round it. Then the product takes it.
   static A scale_before(A scale) { return scale; }
 };
@@ -34,6 +30,8 @@ struct Operands<float, true> {
   static Range depth(Range range) {
     return {range.begin / 2, range.empty() ? range.begin / 2 : (range.end + 1) / 2};
   }
+
+  static Floats pair(Floats first, Floats second) { return rounded_pairs(first, second); }
 
   // In place. An odd last column is paired with zero.
   __attribute__((flatten, noinline)) static Tile<float> by_columns(const Tile<float> tile) {
@@ -67,18 +65,6 @@ struct Operands<float, true> {
       if (row < tile.rows) room.vector(pair, column) = rounded_pairs(at(row), Floats{});
     }
     return room;
-  }
-
-  static Tile<float> by_columns(const Matrix& x, const Scratch<float>& room) {
-    const Matrix pairs{x.data, x.row_stride,  2 * x.column_stride,
-                       x.rows, x.columns / 2, DType::kFloat32};
-    const auto tile = x.columns % 2 ? std::nullopt : in_place<float, float>(pairs);
-    return tile ? *tile : by_columns(pack(x, room));
-  }
-
-  static Tile<float> by_rows(const Matrix& x, const Scratch<float>& room) {
-    const Tile<float> tile = pack(x, room);
-    return by_rows(tile, tile);
   }
 
   static float scale_before(float) { return 1; }

@@ -103,13 +103,6 @@ std::optional<Tile<A>> in_place(const Matrix& matrix) {
   return Tile<A>{reinterpret_cast<A*>(matrix.data), matrix.columns, matrix.rows, matrix.columns};
 }
 
-// A tile that serves only as a product's left operand, and so need not be made of registers.
-template <typename A>
-Tile<A> left_tile(const Matrix& source, const Scratch<A>& scratch) {
-  const auto tile = in_place<A, A>(source);
-  return tile ? *tile : pack(source, scratch);
-}
-
 // target = scale * tile, or += with `accumulate`.
 template <typename A>
 void unpack(Tile<A> tile, const Matrix& target, A scale = 1, bool accumulate = false) {

@@ -9,14 +9,14 @@ namespace attnhead::cpu {
 namespace {
 
 // In place: logits become P, and dO V^T becomes their gradient.
-template <typename A>
+template <typename A, bool Coarse>
 __attribute__((flatten, noinline)) void softmax_gradient(const Tile<A> scores, const Tile<A> grad,
                                                          const Tile<A> state,
                                                          const Tile<A> deltas) {
   for (int query = 0; query < scores.columns; query += kLanes<A>) {
     const Vector<A> shift = state.vector(kShiftRow, query), delta = deltas.vector(0, query);
     const Vector<A> normalizer = softmax_normalizer(state.vector(kSumRow, query));
-    for_each_exp<A>(
+    for_each_exp<A, Coarse>(
         scores.rows, [&](int key) { return scores.vector(key, query) - shift; },
         [&](int key, Vector<A> weight) {
           scores.vector(key, query) = weight *= normalizer;
@@ -68,8 +68,8 @@ class ScoreGradients {
   template <typename See, typename Use>
   Range compute(Range keys, Prefetcher& ahead, See see, Use use) {
     const Tile<A> loaded = scorer_.load_keys(keys);
-    const Tile<A> k = Paired ? Form::by_rows(head_->k.slice_rows(keys), paired_k_) : loaded;
-    const Tile<A> v = Form::by_columns(head_->v.slice_rows(keys), v_);
+    const Tile<A> k = Paired ? paired_k_.load(head_->k, keys) : loaded;
+    const Tile<A> v = v_.load(head_->v, keys);
     const Range live = zero_what_is_skipped(keys);
     for_each_panel<A>(*head_, keys, queries_, [&](Range seen, Range panel) {
       const Range lanes = panel.within(queries_), rows = seen.within(keys);
@@ -84,7 +84,7 @@ class ScoreGradients {
         drop_weights(kept, head_->dropout, seen, panel);
         multiply_each(ds, kept);
       }
-      softmax_gradient(p, ds, state_.slice_columns(lanes), delta_.slice_columns(lanes));
+      softmax_gradient<A, Paired>(p, ds, state_.slice_columns(lanes), delta_.slice_columns(lanes));
       if (p_.seeds.present()) multiply_each(p, kept);
       see(seen, panel, ds);
       if (p_.softcap != 0) multiply_each(ds, derivatives);
@@ -93,6 +93,10 @@ class ScoreGradients {
     });
     return live;
   }
+
+  // What `compute` will read for these keys.
+  Matrix memory_of_k(Range keys) const { return scorer_.memory_of(*head_, keys); }
+  Matrix memory_of_v(Range keys) const { return v_.memory(head_->v, keys); }
 
   Tile<A> pattern(Range keys) const { return pattern_.tile(keys.size(), queries_.size()); }
   Tile<A> grad_scores(Range keys) const { return grad_scores_.tile(keys.size(), queries_.size()); }
@@ -147,8 +151,8 @@ class ScoreGradients {
   Scorer<A, Paired> scorer_{p_, most_queries_};
   const Scratch<A> grad_out_scratch_{p_.v.columns, most_queries_};
   const Scratch<A> state_scratch_{2, most_queries_}, delta_scratch_{1, most_queries_};
-  const Scratch<A> v_{most_keys_, p_.v.columns};
-  const Scratch<A> paired_k_{Paired * most_keys_, p_.k.columns};
+  KeyTiles<A, Paired, Depth::kDims> v_{p_, p_.v, most_queries_};
+  KeyTiles<A, Paired, Depth::kKeys> paired_k_{p_, Paired ? p_.k : Tensor{}, most_queries_};
   const Scratch<A> paired_ds_{Paired * (most_keys_ / 2 + 1), kPanel<A>};
   const Scratch<A> pattern_{most_keys_, most_queries_}, grad_scores_{most_keys_, most_queries_};
   const Scratch<A> derivatives_{p_.softcap != 0 ? most_keys_ : 0, kPanel<A>};

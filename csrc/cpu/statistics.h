@@ -108,7 +108,7 @@ class StatisticsWorker {
     for (Range keys = live_keys(head, queries, 0), later; !keys.empty(); keys = later) {
       later = live_keys(head, queries, keys.end);
       ahead_.expect({later.empty() ? head.q.slice_rows(queries.following(kPanel<A>, head.q.rows))
-                                   : head.k.slice_rows(later)});
+                                   : scorer_.memory_of(head, later)});
       scorer_.load_keys(keys);
       for_each_panel<A>(head, keys, queries, [&](Range seen, Range panel) {
         Piece& piece = pieces_[keeps_weights_ ? pieces++ : 0];

@@ -24,6 +24,7 @@ inline Longs multiply_low_halves(Longs a, Longs b) {
   return (Longs)_mm256_mul_epu32((__m256i)a, (__m256i)b);
 }
 inline Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+inline Floats zero_extended(Halves x) { return (Floats)_mm256_cvtepu16_epi32((__m128i)x); }
 inline Floats from_float16(Halves bits) { return _mm256_cvtph_ps((__m128i)bits); }
 inline Halves to_float16(Floats x) { return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 

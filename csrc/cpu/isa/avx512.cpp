@@ -25,6 +25,9 @@ inline Longs multiply_low_halves(Longs a, Longs b) {
   return (Longs)_mm512_maskz_mul_epu32(0xff, (__m512i)a, (__m512i)b);
 }
 inline Floats maximum(Floats a, Floats b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+inline Floats zero_extended(Halves x) {
+  return (Floats)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)x);
+}
 inline Floats from_float16(Halves bits) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)bits); }
 inline Halves to_float16(Floats x) {
   return (Halves)_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT);

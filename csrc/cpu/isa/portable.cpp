@@ -17,6 +17,9 @@ using Longs = Simd<uint64_t, 2>;
 
 inline bool any_bit(Longs x) { return x[0] | x[1]; }
 inline Longs multiply_low_halves(Longs a, Longs b) { return (a & 0xffffffff) * (b & 0xffffffff); }
+inline Floats zero_extended(Halves x) {
+  return (Floats) __builtin_convertvector(x, Simd<uint32_t, 4>);
+}
 
 #ifdef __aarch64__
 
