@@ -17,7 +17,7 @@ from attnhead_ext._accuracy import Function, measure_errors, value_and_gradients
 from attnhead_ext._timing import time_interleaved
 from attnhead_ext._unfused import unfused_attention
 from command_line import Run, start
-from machine import fma_loop, peak_memory
+from machine import peak_memory
 
 LAYERS = ((512, 8, 64), (4096, 32, 128), (12288, 96, 128))  # d_model, heads, d_head
 SDPA_BACKENDS = {
@@ -46,6 +46,18 @@ class Case:
     def forward_operations(self) -> float:
         return 4 * self.scores * self.dim / (2 if self.causal else 1)
 
+    def __str__(self) -> str:
+        shape = [self.batch, self.heads, self.tokens, self.dim]
+        return f"{shape}{' causal' * self.causal} {self.name}".strip()
+
+    def check(self, ours: Function, inputs: Sequence[torch.Tensor], grad: torch.Tensor) -> None:
+        """One head against the float64 reference."""
+        *one_head, one_grad = (tensor[:1, :1] for tensor in (*inputs, grad))
+        exact = partial(ah.reference.attention, causal=self.causal)
+        errors = measure_errors(ours, exact, one_head, one_grad)
+        if not all(error.passed for error in errors):
+            raise SystemExit(f"wrong result for {self}: {errors}")
+
     def functions(self) -> Sequence[Function]:
         """Ours, SDPA and, if its scores fit in memory, the unfused formula."""
         return [
@@ -60,7 +72,6 @@ class Result:
     case: Case
     rates: list[float]  # FLOP/s, in the order of Case.functions
     peak_bytes: list[int]
-    fma_peak: float | None  # FLOP/s, timed in turn with the functions; for CPU float32 only
 
 
 def suites(device: torch.device) -> dict[str, list[Case]]:
@@ -85,22 +96,16 @@ def measure(case: Case, run: Run) -> Iterator[Result]:
     *inputs, grad = (run.randn(*shape) for _ in range(4))
     functions = case.functions()
 
-    *one_head, one_grad = (tensor[:1, :1] for tensor in (*inputs, grad))
-    exact = partial(ah.reference.attention, causal=case.causal)
-    errors = measure_errors(functions[0], exact, one_head, one_grad)
-    if not all(error.passed for error in errors):
-        raise SystemExit(f"wrong result for {case}: {errors}")
+    case.check(functions[0], inputs, grad)
 
     forward: list[Callable[[], object]] = [partial(f, *inputs) for f in functions]
     both: list[Callable[[], object]] = [
         partial(value_and_gradients, f, inputs, grad) for f in functions
     ]
-    ceiling = [fma_loop()] if (run.device.type, run.dtype) == ("cpu", torch.float32) else []
     for calls, work in zip((forward, both), PASSES.values(), strict=True):
-        times = time_interleaved([*calls, *ceiling], run.device, run.seconds)
-        fma_peak = ceiling[0]() / times.pop() if ceiling else None
+        times = time_interleaved(calls, run.device, run.seconds)
         rates = [work * case.forward_operations / time for time in times]
-        yield Result(case, rates, [peak_memory(call, run.device) for call in calls], fma_peak)
+        yield Result(case, rates, [peak_memory(call, run.device) for call in calls])
 
 
 def mean_rates(results: Sequence[Result]) -> tuple[float, float]:
@@ -120,9 +125,8 @@ def report(title: str, results: tuple[Result, ...]) -> Table:
 
     for result in results:
         case, missing = result.case, ["-"] * (3 - len(result.rates))
-        shape = [case.batch, case.heads, case.tokens, case.dim]
         table.add_row(
-            f"{shape}{' causal' if case.causal else ''} {case.name}".strip(),
+            str(case),
             *[f"{rate / 1e9:,.0f}" for rate in result.rates] + missing,
             *[f"{result.rates[0] / rate:.2f}x" for rate in result.rates[1:]] + missing,
             *[f"{size / 2**20:,.0f}" for size in result.peak_bytes] + missing,
@@ -131,11 +135,6 @@ def report(title: str, results: tuple[Result, ...]) -> Table:
     table.add_row(
         "geometric mean", f"{ours / 1e9:,.0f}", f"{sdpa / 1e9:,.0f}", "", f"{ours / sdpa:.2f}x"
     )
-    if peaks := [result.fma_peak for result in results if result.fma_peak]:
-        peak = statistics.geometric_mean(peaks)
-        table.add_row(
-            f"of the FMA peak, {peak / 1e9:,.0f}", f"{ours / peak:.0%}", f"{sdpa / peak:.0%}"
-        )
     return table
 
 

@@ -1,4 +1,4 @@
-"""Measurements of the machine itself: its arithmetic peak, and the memory that a call takes."""
+"""Measurements of the machine itself: its peaks, and the memory that a call takes."""
 
 import ctypes
 import functools
@@ -12,17 +12,29 @@ from pathlib import Path
 import torch
 
 
-@functools.cache
-def fma_loop() -> Callable[[], float]:
-    """A call that runs torch's CPU threads at their float32 peak, and returns the operations."""
-    source = Path(__file__).with_name("fma_peak.cpp")
-    flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, "fma_peak.so")
-        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True)
-        spin_on = ctypes.CDLL(str(library)).spin_on
+def peak_loop(instruction_set: str, dtype: torch.dtype) -> Callable[[], float]:
+    """A call that runs torch's threads at these kernels' peak, and returns the operations."""
+    flags = {"avx2": ["-mavx2", "-mfma"], "portable": []}.get(instruction_set, ["-march=native"])
+    in_pairs = (instruction_set, dtype) == ("avx512bf16", torch.bfloat16)
+    spin_on = _peaks(*flags, *["-DIN_PAIRS"] * in_pairs).spin_on
     spin_on.restype = ctypes.c_double
-    return functools.partial(spin_on, torch.get_num_threads())
+    return lambda: float(spin_on(torch.get_num_threads()))
+
+
+def read_loop(tensor: torch.Tensor) -> None:
+    """Reads a contiguous tensor as fast as torch's CPU threads can."""
+    place = ctypes.c_void_p(tensor.data_ptr()), ctypes.c_long(tensor.nbytes)
+    _peaks("-march=native").read_on(torch.get_num_threads(), *place)
+
+
+@functools.cache
+def _peaks(*flags: str) -> ctypes.CDLL:
+    source = Path(__file__).with_name("peaks.cpp")
+    flags += ("-O2", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "peaks.so")
+        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True)
+        return ctypes.CDLL(str(library))
 
 
 def peak_memory(function: Callable[[], object], device: torch.device) -> int:
