@@ -4,7 +4,7 @@ from typing import Any, Literal, overload
 
 from torch import Tensor
 
-from attnhead_ext.ops import _arguments, _masks, _options
+from attnhead_ext.ops import _arguments, _masks, _options, _small_calls
 from attnhead_ext.ops._attention_function import attend
 
 
@@ -69,6 +69,14 @@ def attention(  # type: ignore[misc]
             may hold anything.
         return_lse: also returns the log of each row's denominator, [..., heads, queries].
     """
+    if (
+        (mask is alibi_slopes is sinks is kv_lengths is None and window is None and softcap is None)
+        and (type(dropout_p) is float and dropout_p == 0)
+        and (type(keep_first) is int and keep_first == 0)
+        and return_lse is False
+        and (out := _small_calls.try_attention(q, k, v, causal, scale)) is not None
+    ):
+        return out
     queries, keys, values = _arguments.prepare_inputs(("q", q), ("k", k), ("v", v))
     _arguments.require_attention_shapes(("q", "k", "v"), queries, keys, values)
     _arguments.require_flag("return_lse", return_lse)

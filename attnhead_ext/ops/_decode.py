@@ -15,13 +15,15 @@ from attnhead_ext.ops._problem import Problem, Results
 _MOST_QUERIES = 8
 _FEWEST_KEYS_PER_SPLIT = 256
 _MOST_SPLITS = 256
+FEWEST_KEYS_TO_SPLIT = 2 * _FEWEST_KEYS_PER_SPLIT
 
 
 def fits(problem: Problem) -> bool:
-    shape = problem.q.shape
-    if shape[-2] > _MOST_QUERIES or shape[-3] * shape[-2] > MAX_LENGTH:
-        return False
-    return problem.seeds is None and problem.query_spans is None
+    return fits_shape(problem.q.shape) and problem.seeds is None and problem.query_spans is None
+
+
+def fits_shape(of_q: torch.Size) -> bool:
+    return of_q[-2] <= _MOST_QUERIES and of_q[-3] * of_q[-2] <= MAX_LENGTH
 
 
 def fused(backend: Backend, problem: Problem, results: Results) -> None:

@@ -13,6 +13,7 @@ from attnhead_ext.ops._backend import Backend, arithmetic_dtype
 Gradients = tuple[Tensor, Tensor, Tensor]  # of q, k and v
 
 TENSOR_FIELDS: Final = 11
+_NO_OPTION_TENSORS = (None,) * (TENSOR_FIELDS - 3 + 1)  # and no summary of a mask
 SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, Tensor? slopes, Tensor? windows, "
     "Tensor? kv_lengths, Tensor? query_spans, Tensor? key_spans, Tensor? seeds, float scale, "
@@ -139,6 +140,13 @@ class Problem(NamedTuple):
         if self.query_spans is not None:
             new.fill_(unowned)
         return new.transpose(dim, dim + 1).detach()  # a Function's output must not be a view
+
+
+def plain_export(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, from_start: bool
+) -> tuple[Any, ...]:
+    """`Problem.exported` for a call with no other option, without the cost of making one."""
+    return (q, k, v, *_NO_OPTION_TENSORS, scale, 0.0, 0.0, causal, from_start, -1, -1, 0, False)
 
 
 def read_spans(name: str, spans: Tensor, tokens: int) -> list[slice]:

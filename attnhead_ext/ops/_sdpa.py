@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from attnhead_ext.ops import _arguments, _masks, _options
+from attnhead_ext.ops import _arguments, _masks, _options, _small_calls
 from attnhead_ext.ops._attention_function import attend
 
 
@@ -25,6 +25,10 @@ def scaled_dot_product_attention(
     """
     _arguments.require_flag("is_causal", is_causal)
     _arguments.require_flag("enable_gqa", enable_gqa)
+    if attn_mask is None and type(dropout_p) is float and dropout_p == 0:
+        out = _small_calls.try_attention(query, key, value, is_causal, scale, True, enable_gqa)
+        if out is not None:
+            return out
     q, k, v = _arguments.prepare_inputs(("query", query), ("key", key), ("value", value))
     q, k, v = _match_heads(q, k, v, enable_gqa)
     _arguments.require_attention_shapes(("query", "key", "value"), q, k, v)
