@@ -56,13 +56,28 @@ def test_on_the_cuda_kernels(target, kind):
     assert_same_step(*(logits_and_gradients(model, given) for model in pair))
 
 
+def share_relu_gates(leader, *followers):
+    """A unit that rounding moves across zero would change the gradients by a whole term."""
+    gates = {}
+
+    def lead(relu, given, _):
+        gates[relu] = given[0] > 0
+
+    for relu, *twins in zip(*(model.modules() for model in (leader, *followers)), strict=True):
+        if isinstance(relu, torch.nn.ReLU):
+            relu.register_forward_hook(lead)
+            for twin in twins:
+                twin.register_forward_hook(lambda _, given, __, relu=relu: given[0] * gates[relu])
+
+
 @pytest.mark.parametrize("name", PRETRAINED)
 def test_pretrained_models(name):
     """Both against eager attention in float64, because rounding grows in a deep model."""
-    trio = [models.pretrained(name, "attnhead"), *(models.pretrained(name) for _ in "12")]
-    trio[2].double()
+    trio = [models.pretrained(name).double(), models.pretrained(name)]
+    trio.append(models.pretrained(name, "attnhead"))
+    share_relu_gates(*trio)
     for side in ["none"] if name == models.VIT else ["left", "right"]:
-        ours, eager, exact = (logits_and_gradients(m, models.inputs(m, side)) for m in trio)
+        exact, eager, ours = (logits_and_gradients(m, models.inputs(m, side)) for m in trio)
         assert_same_step(ours, exact, rounding=eager)
 
 
