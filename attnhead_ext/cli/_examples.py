@@ -75,7 +75,7 @@ def _json_lines(content: str) -> Any:
 
     lines = "\n".join(line for line in content.split("\n") if line.strip())
     try:
-        rows = pandas.read_json(io.StringIO(lines), lines=True, dtype=False, convert_dates=False)
+        rows = pandas.read_json(io.StringIO(lines), lines=True, dtype=False)
     except (ValueError, TypeError) as error:
         raise ValueError(f"it must have one JSON object on each line ({error})") from error
     if not all(isinstance(name, str) for name in rows.columns):
