@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
+from statistics import geometric_mean
 
 import torch
 from rich.table import Table
@@ -112,7 +113,7 @@ def _speedups(
         calls = [call for dtype in _DTYPES for call in _passes(case, dtype, pair_of(case))]
         times = time_interleaved(calls, run.device, run.seconds)
         rows.append([theirs / ours for ours, theirs in zip(times[::2], times[1::2], strict=True)])
-    rows.append(torch.tensor(rows).log().mean(0).exp().tolist())
+    rows.append([geometric_mean(column) for column in zip(*rows, strict=True)])
     for name, row in zip([*map(str, cases), "geometric mean"], rows, strict=True):
         table.add_row(name, *(f"{ratio:.2f}x" for ratio in row))
     return table
