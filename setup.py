@@ -11,27 +11,37 @@ sys.path.insert(0, str(Path(__file__).resolve().parent / "csrc"))
 import toolchain
 
 
-def extension() -> Extension:
-    cuda = toolchain.find_cuda()
-    module = Extension(
-        "attnhead_ext._C",
-        [os.path.relpath(path) for path in toolchain.sources(with_cuda=cuda is not None)],
-        # From torch come only pybind11 and the DLPack header.
-        include_dirs=[str(toolchain.CSRC), *cpp_extension.include_paths()],
-        extra_compile_args={"cxx": list(toolchain.CXX_FLAGS)},
-        extra_link_args=["-fopenmp"],
-        language="c++",
-    )
-    if cuda is None:
-        print("attnhead_ext: nvcc was not found, so this build is CPU-only", file=sys.stderr)
-        return module
+class Build(cpp_extension.BuildExtension):
+    """Looks at the machine only when it compiles, so that an sdist can be made anywhere."""
 
-    architectures = toolchain.wanted_architectures(cuda)
-    print(f"attnhead_ext: building for CUDA {architectures} with {cuda.nvcc}", file=sys.stderr)
+    def run(self) -> None:
+        try:
+            plan = toolchain.plan_build()
+        except toolchain.BuildError as error:
+            sys.exit(f"attnhead_ext: {error}")
+        print(f"attnhead_ext: building {plan.record()}", file=sys.stderr)
+        (module,) = self.extensions
+        module.include_dirs.append(str(self._write_record(plan).parent))
+        if plan.cuda is not None:
+            add_cuda(module, plan.cuda, toolchain.gencode_flags(plan.architectures))
+        super().run()
+
+    def _write_record(self, plan: toolchain.Plan) -> Path:
+        """As a C++ string, which bindings/module.cpp includes."""
+        path = Path(self.build_temp, "build_record.inc").resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f'R"record({plan.record()})record"\n')
+        return path
+
+
+def source_paths(with_cuda: bool) -> list[str]:
+    return [os.path.relpath(path) for path in toolchain.sources(with_cuda)]
+
+
+def add_cuda(module: Extension, cuda: toolchain.CudaToolkit, gencode_flags: list[str]) -> None:
+    module.sources = source_paths(with_cuda=True)
     module.define_macros.append((toolchain.CUDA_MACRO, None))
-    module.extra_compile_args["nvcc"] = toolchain.NVCC_FLAGS + toolchain.gencode_flags(
-        architectures
-    )
+    module.extra_compile_args["nvcc"] = toolchain.NVCC_FLAGS + cuda.flags + gencode_flags
     # A private copy of the CUDA runtime, which torch's own copy cannot take the place of.
     module.library_dirs += map(str, cuda.library_dirs)
     module.libraries += ["cudart_static", "dl", "rt", "pthread"]
@@ -40,7 +50,15 @@ def extension() -> Extension:
     # its own. Neither matters to a module that does not link it.
     cpp_extension.CUDA_HOME = str(cuda.root)
     cpp_extension._check_cuda_version = lambda *_: None
-    return module
 
 
-setup(ext_modules=[extension()], cmdclass={"build_ext": cpp_extension.BuildExtension})
+extension = Extension(
+    "attnhead_ext._C",
+    source_paths(with_cuda=False),
+    # From torch come only pybind11 and the DLPack header.
+    include_dirs=[str(toolchain.CSRC), *cpp_extension.include_paths()],
+    extra_compile_args={"cxx": list(toolchain.CXX_FLAGS)},
+    extra_link_args=["-fopenmp"],
+    language="c++",
+)
+setup(ext_modules=[extension], cmdclass={"build_ext": Build})

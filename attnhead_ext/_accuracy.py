@@ -36,7 +36,7 @@ def value_and_gradients(
 ) -> list[Tensor]:
     """`grad` has the form of what `function` returns."""
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    outs = _as_tuple(function(*leaves))
+    outs = as_tuple(function(*leaves))
     return [*map(Tensor.detach, outs), *torch.autograd.grad(outs, leaves, grad)]
 
 
@@ -44,21 +44,34 @@ def measure_errors(
     ours: Function, reference: Function, inputs: Sequence[Tensor], grad: Tensors
 ) -> list[Error]:
     """The errors of the outputs, and then of each input's gradient."""
-    results = value_and_gradients(ours, inputs, grad)
+    return training_errors(value_and_gradients(ours, inputs, grad), reference, inputs, grad)
+
+
+def training_errors(
+    results: Sequence[Tensor], reference: Function, inputs: Sequence[Tensor], grad: Tensors
+) -> list[Error]:
+    """`results` are as from `value_and_gradients`."""
     plain = value_and_gradients(reference, inputs, grad)
-    wide_grads = tuple(map(Tensor.double, _as_tuple(grad)))
+    wide_grads = tuple(map(Tensor.double, as_tuple(grad)))
     exact = value_and_gradients(reference, [tensor.double() for tensor in inputs], wide_grads)
     factors = [2] * len(wide_grads) + [3] * len(inputs)
     return list(map(partial(_error, inputs[0].dtype), results, plain, exact, factors))
 
 
+@torch.no_grad()
 def measure_inference_errors(
     ours: Function, reference: Function, inputs: Sequence[Tensor]
 ) -> list[Error]:
     """The errors of the outputs when no gradient is wanted, where other kernels may run."""
-    with torch.no_grad():
-        results, plain = _as_tuple(ours(*inputs)), _as_tuple(reference(*inputs))
-        exact = _as_tuple(reference(*(tensor.double() for tensor in inputs)))
+    return inference_errors(as_tuple(ours(*inputs)), reference, inputs)
+
+
+@torch.no_grad()
+def inference_errors(
+    results: Sequence[Tensor], reference: Function, inputs: Sequence[Tensor]
+) -> list[Error]:
+    plain = as_tuple(reference(*inputs))
+    exact = as_tuple(reference(*(tensor.double() for tensor in inputs)))
     return list(map(partial(_error, inputs[0].dtype, factor=2), results, plain, exact))
 
 
@@ -72,7 +85,7 @@ def seeded(function: Function) -> Function:
     return call
 
 
-def _as_tuple(tensors: Tensors) -> tuple[Tensor, ...]:
+def as_tuple(tensors: Tensors) -> tuple[Tensor, ...]:
     return tensors if isinstance(tensors, tuple) else (tensors,)
 
 

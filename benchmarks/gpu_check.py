@@ -10,10 +10,11 @@ import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 from rich.console import Console
@@ -85,11 +86,17 @@ def stages(rehearsal: bool, hopper: bool = False) -> Iterator[Stage]:
         yield Stage("tests", 80, tests | checks, together=True)
         yield from hopper_timings(against("cudnn"), script("rivals", "--seconds 0.2"))
         return
-    yield Stage("tests", 100, tests, together=True)
+    # With a verdict of its own, so that a run leaves the user's as it was.
+    verdict = 'XDG_CACHE_HOME="$OUT_DIR/cache"'
+    check = f'{verdict} {PYTHON} -m attnhead_ext check --json "$OUT_DIR/check.json"'
+    yield Stage("check", 115, {"attnhead check": check})
+    yield Stage(
+        "tests", 100, tests | {"main job": f"{verdict} {script('main_job')}"}, together=True
+    )
     yield Stage("sanitizer", 80, checks, together=True)
     yield Stage("ceilings", 20, {"ceilings": script("ceilings")})
     timings = {f"against {name}": against(name) for name in SDPA_BACKENDS}
-    yield Stage("benchmark", 37, {**timings, "attnhead check": f"{PYTHON} -m attnhead_ext check"})
+    yield Stage("benchmark", 37, timings)
     yield Stage("options", 20, {"options": script("options", "--seconds 0")})
 
 
@@ -113,6 +120,17 @@ def hopper_timings(against_cudnn: str, rivals: str) -> Iterator[Stage]:
     yield Stage("sweep", 37, timings)
 
 
+def merged(chosen: Iterable[Stage]) -> Iterator[Stage]:
+    """Neighbours that measure no time run as one stage."""
+    for together, group in groupby(chosen, key=lambda stage: stage.together):
+        if not together:
+            yield from group
+            continue
+        parts = list(group)
+        rows = {row: command for stage in parts for row, command in stage.rows.items()}
+        yield Stage(parts[0].name, max(stage.seconds for stage in parts), rows, together)
+
+
 def run_row(row: str, command: str, seconds: int, out_dir: Path) -> Outcome:
     log = out_dir / f"{row.replace(' ', '_')}.log"
     start = time.monotonic()
@@ -121,7 +139,7 @@ def run_row(row: str, command: str, seconds: int, out_dir: Path) -> Outcome:
         status = subprocess.call(
             ["timeout", "--signal=KILL", str(seconds), "bash", "-c", command],
             cwd=ROOT,
-            env=os.environ | ENVIRONMENT,
+            env=os.environ | ENVIRONMENT | {"OUT_DIR": str(out_dir.resolve())},
             stdin=subprocess.DEVNULL,
             stdout=file,
             stderr=subprocess.STDOUT,
@@ -153,9 +171,8 @@ def main(arguments: list[str] | None = None) -> int:
 
     console = Console(highlight=False, markup=False, width=140, record=True)
     outcomes: list[Outcome] = []
-    for stage in stages(options.rehearse, options.hopper):
-        if stage.name not in options.stages:
-            continue
+    chosen = (x for x in stages(options.rehearse, options.hopper) if x.name in options.stages)
+    for stage in merged(chosen):
         for outcome in run_stage(
             stage, options.out_dir, REHEARSAL_SLOWDOWN if options.rehearse else 1
         ):

@@ -131,7 +131,7 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     if options.tokens < 1:
         parser.error(f"--tokens is {options.tokens}, and must be at least 1")
-    if toolchain.find_cuda() is None:
+    if toolchain.usable_toolkit() is None:
         parser.error("the emulator needs nvcc, which was not found")
 
     console = Console(highlight=False, markup=False, width=160)

@@ -29,7 +29,7 @@ class MachineCode:
 
 @cache
 def _ptxas() -> Path:
-    cuda = toolchain.find_cuda()
+    cuda = toolchain.usable_toolkit()
     assert cuda is not None
     return cuda.root / "bin" / "ptxas"
 

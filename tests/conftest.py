@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from attnhead_ext.ops import _verdict
 from targets import TARGETS
 
 
@@ -36,6 +37,12 @@ def pytest_report_header():
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _own_cache_folder(tmp_path, monkeypatch):
+    """No test reads or writes the user's verdicts."""
+    monkeypatch.setattr(_verdict, "cache_folder", lambda: tmp_path / "cache")
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 GPT2 = "openai-community/gpt2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BERT = "google-bert/bert-base-uncased"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 T5 = "google-t5/t5-small"
@@ -56,10 +57,11 @@ def small(kind, implementation="eager", dtype=torch.float32, **changes):
     return model.eval()
 
 
-def pretrained(name, implementation="eager"):
+def pretrained(name, implementation="eager", **changes):
     config = _download(transformers.AutoConfig, name)
+    config.update(changes)
     kind = getattr(transformers, config.architectures[0])
-    return _download(kind, name, attn_implementation=implementation)
+    return _download(kind, name, config=config, attn_implementation=implementation)
 
 
 def tokenizer(name):

@@ -6,8 +6,9 @@ cd "$(dirname "$0")/.."
 folder=$PWD/build/sanitized
 flags="-fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv"
 
-# A CUDA_HOME without nvcc makes the build CPU-only.
-CUDA_HOME=$folder CFLAGS=$flags CXXFLAGS=$flags LDFLAGS=$flags \
+# An empty CUDA_HOME makes the build CPU-only.
+mkdir -p "$folder/no_cuda"
+CUDA_HOME=$folder/no_cuda CFLAGS=$flags CXXFLAGS=$flags LDFLAGS=$flags \
   python setup.py --quiet build --build-base "$folder" --build-lib "$folder/lib"
 readelf --dyn-syms --wide "$folder"/lib/attnhead_ext/_C*.so | grep __asan_report >/dev/null
 

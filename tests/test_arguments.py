@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import attnhead_ext as ah
-from attnhead_ext.ops import _backend, _options
+from attnhead_ext.ops import _backend, _build, _options
 from attnhead_ext.ops._problem import Results
 
 ones = torch.ones
@@ -154,8 +154,8 @@ def test_a_tensor_whose_storage_was_freed():
 
 
 def test_a_cuda_tensor_on_a_cpu_only_build_says_how_to_rebuild(monkeypatch):
-    monkeypatch.setattr(_backend, "BUILT_WITH_CUDA", False)
-    with pytest.raises(RuntimeError, match=r"cuda:0.*built without CUDA.*pip install"):
+    monkeypatch.setattr(_build, "BUILD", _build.Build("", None, [], "There was no nvcc."))
+    with pytest.raises(RuntimeError, match=r"cuda:0.*built without CUDA. There was no nvcc"):
         _backend.backend_for(SimpleNamespace(is_cuda=True, device="cuda:0"))
 
 

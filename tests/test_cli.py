@@ -1,18 +1,19 @@
+import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
-import emulator
 from attnhead_ext import cli
-from attnhead_ext.cli import _check, _hopper
-from attnhead_ext.ops import _backend, _stages
+from attnhead_ext.cli._check import cpu, gpu, speed
+from attnhead_ext.ops import _backend, _build, _stages
 
 
 @pytest.fixture
 def _without_timing(monkeypatch):
-    monkeypatch.setattr(_check._Family, "speedups", lambda _: [1.0, 1.0])
+    monkeypatch.setattr(speed.TimedCall, "speeds", lambda *_: [1.0, 1.0])
 
 
 def test_check_prints_a_line_for_each_family(tmp_path):
@@ -27,52 +28,44 @@ def test_check_prints_a_line_for_each_family(tmp_path):
 @pytest.mark.usefixtures("_without_timing")
 @pytest.mark.parametrize("factor", [1.001, torch.nan])
 def test_check_fails_on_a_wrong_kernel(monkeypatch, capsys, factor):
+    monkeypatch.setattr(gpu, "why_not_run", lambda: "Left out.")
     right = _stages._softmax_backward
     monkeypatch.setattr(_stages, "_softmax_backward", lambda *a: right(*a).mul_(factor))
-    assert cli.main(["check"]) == 1
-    assert "Wrong results from: cpu" in capsys.readouterr().out
+    assert cli.main(["check", "--json"]) == 1
+    printed = capsys.readouterr()
+    assert "Wrong results from: cpu" in printed.err
+    rows = json.loads(printed.out, parse_constant=pytest.fail)["rows"]
+    assert all((row["result"] == "WRONG") == ("staged" in row["name"]) for row in rows)
 
 
-@pytest.mark.usefixtures("_without_timing")
-@pytest.mark.parametrize(("built", "message"), [(False, "were not built"), (True, "no GPU")])
-def test_check_says_why_cuda_did_not_run(monkeypatch, capsys, built, message):
-    monkeypatch.setattr(_backend, "BUILT_WITH_CUDA", built)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+@pytest.mark.parametrize(
+    ("nvcc", "left_out", "message"),
+    [(None, "The reason.", "The reason. No CUDA kernel was run"), ("12.4", "", "were not run")],
+)
+def test_check_says_why_cuda_did_not_run(monkeypatch, capsys, nvcc, left_out, message):
+    monkeypatch.setattr(cpu, "_FUNCTIONS", {})
+    monkeypatch.setattr(_build, "BUILD", replace(_build.BUILD, nvcc=nvcc, left_out=left_out))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     assert cli.main(["check"]) == 0
     assert message in " ".join(capsys.readouterr().out.split())
 
 
-@pytest.mark.usefixtures("_without_timing")
-@pytest.mark.parametrize("selected", [False, True])
-@pytest.mark.parametrize(
-    ("child", "message"),
-    [
-        ("print('fine')", "passed: fine. Set ATTNHEAD_KERNEL=sm90 to use them"),
-        ("raise SystemExit('wrong results')", "failed: wrong results. Do not use them"),
-        ("import os; os.abort()", "failed: exit status -6"),
-        ("import time; time.sleep(600)", "did not finish in 2 s"),
-    ],
-)
-def test_check_reports_the_hopper_kernels_trial(monkeypatch, capsys, selected, child, message):
-    monkeypatch.setattr(_check, "_families", list)
-    monkeypatch.setattr(_check, "_has_hopper", lambda: True)
-    monkeypatch.setattr(_hopper, "_COMMAND", [sys.executable, "-c", child])
-    monkeypatch.setattr(_hopper, "_SECONDS", 2)
-    monkeypatch.setenv("ATTNHEAD_KERNEL", "sm90" if selected else "")
-    assert cli.main(["check"]) == (selected and "passed" not in message)
-    assert message in " ".join(capsys.readouterr().out.split())
+@pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA would start")
+def test_a_gpu_that_cannot_start_is_a_row_with_its_cause(monkeypatch, capsys, tmp_path):
+    """As with a driver that is too old: torch counts the GPU, and raises when it is used."""
+    monkeypatch.setattr(cpu, "_FUNCTIONS", {})
+    monkeypatch.setattr(gpu, "why_not_run", lambda: None)
+    assert cli.main(["check", "--json", str(tmp_path / "report.json")]) == 1
+    report = json.loads((tmp_path / "report.json").read_text())
+    (row,) = report["rows"]
+    assert (row["name"], row["result"]) == ("cuda", "UNFINISHED")
+    assert "CUDA" in row["cause"].removeprefix("starting CUDA") or "NVIDIA" in row["cause"]
+    assert report["versions"]["torch"] == torch.__version__
+    assert row["cause"] in capsys.readouterr().out
+    assert not (tmp_path / "cache").exists()
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the trial would get further")
-def test_the_trials_process_gets_as_far_as_the_gpu():
-    passed, message = _hopper.try_in_subprocess()
-    assert not passed
-    assert "CUDA" in message or "NVIDIA" in message
-
-
-@pytest.mark.emulated
-def test_the_trial_runs_every_hopper_kernel():
-    with emulator.emulating(90), emulator.counting() as launches:
-        assert "the usual kernels' speed" in _hopper.trial("cpu", 1, (1, 1, 16, 64))
-    hoppers = {kernel for kernel in emulator.kernel_ptx(90) if "hopper_" in kernel}
-    assert hoppers <= {launch.kernel for launch in launches}
+def test_a_bad_path_for_the_report_is_refused_first(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(cpu, "check_cpu", pytest.fail)
+    assert cli.main(["check", "--json", str(tmp_path / "missing" / "report.json")]) == 1
+    assert "No such file" in capsys.readouterr().err

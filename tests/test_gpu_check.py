@@ -14,12 +14,12 @@ from gpu_check import Stage
 
 @pytest.mark.parametrize("hopper", [False, True])
 def test_the_time_limits_add_up_to_under_8_minutes(hopper):
-    stages = gpu_check.stages(rehearsal=False, hopper=hopper)
+    stages = gpu_check.merged(gpu_check.stages(rehearsal=False, hopper=hopper))
     assert sum(s.seconds * (1 if s.together else len(s.rows)) for s in stages) < 8 * 60
 
 
 def test_it_asks_for_families_and_back_ends_that_exist():
-    assert tuple(gpu_check.FAMILIES) == small_cases.FAMILIES
+    assert tuple(gpu_check.FAMILIES) == tuple(small_cases.FAMILIES)
     assert tuple(attention.SDPA_BACKENDS) == gpu_check.SDPA_BACKENDS
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from attnhead_ext.analysis._model import Attached, Inputs, Names
 from attnhead_ext.analysis._queries import Queries, QueryFinder
 from attnhead_ext.hf._layer import Layer
+from attnhead_ext.ops._indexing import select
 
 if TYPE_CHECKING:
     from attnhead_ext.hf._call import Call
@@ -35,34 +36,56 @@ class Ablation:
         queries = None if self._mode == "zero" else self._find_queries(layer, call)
         if layer.index not in self._chosen:
             return out
-        edited = out.clone()
-        edited[:, :, self._chosen[layer.index]] = (
-            0 if queries is None else self._replacement(layer, queries, out).to(out)
-        )
-        return edited
+        chosen, heads = self._chosen[layer.index], out.shape[2]
+        new = out.new_zeros(()) if queries is None else self._replacement(layer, queries, out)
+        new = new.to(out).expand(*out.shape[:2], len(chosen), out.shape[3])
+        order = [heads + chosen.index(x) if x in chosen else x for x in range(heads)]
+        return select(torch.cat([out, new], 2), 2, order)
 
     def _replacement(self, layer: Layer, queries: Queries, out: Tensor) -> Tensor:
+        if self._mode == "patch":
+            return _at_positions(self._stored[layer.index], queries)
         # Without a source, generation keeps the mean of its prompt.
-        if not self._has_source and (queries.start == 0 or layer.index not in self._stored):
-            self._store(layer, queries, out.detach())
-        stored = self._stored[layer.index]
-        if self._mode == "mean":
-            return stored
-        if len(stored) not in (1, len(out)) or stored.shape[1] < queries.positions.stop:
-            raise ValueError(
-                f"the source has {len(stored)} sequences of {stored.shape[1]} tokens, which do not "
-                f"cover the input's {len(out)} of {queries.positions.stop}"
-            )
-        return stored[:, queries.positions]
+        if not self._has_source:
+            is_prompt = queries.first == 0 if layer.index in self._stored else True
+            if isinstance(is_prompt, Tensor):
+                mean = self._stored[layer.index]
+                # In place, where a captured graph finds it, whichever mode made the tensor.
+                with torch.inference_mode():
+                    mean.copy_(self._outputs(layer, queries, out).where(is_prompt, mean))
+            elif is_prompt:
+                self._stored[layer.index] = self._outputs(layer, queries, out)
+        return self._stored[layer.index]
 
     def _store_source(self, layer: Layer, call: "Call", out: Tensor) -> None:
         queries = self._find_queries(layer, call)
         if layer.index in self._chosen:
-            self._store(layer, queries, out)
+            self._stored[layer.index] = self._outputs(layer, queries, out)
 
-    def _store(self, layer: Layer, queries: Queries, out: Tensor) -> None:
-        own = out[:, :, self._chosen[layer.index]]
-        self._stored[layer.index] = own[queries.real].mean(0) if self._mode == "mean" else own
+    def _outputs(self, layer: Layer, queries: Queries, out: Tensor) -> Tensor:
+        """Of the chosen heads, in the form that is stored."""
+        own = select(out.detach(), 2, self._chosen[layer.index])
+        if self._mode == "patch":
+            return own
+        total = own.where(queries.real[..., None, None], 0).sum((0, 1), dtype=torch.float64)
+        return (total / queries.real.sum()).to(out.dtype)
+
+
+def _at_positions(source: Tensor, queries: Queries) -> Tensor:
+    """The rows of `source`, [batch, tokens, heads, dim], that are at the queries' positions."""
+    (batch, count), first, tokens = queries.real.shape, queries.first, source.shape[1]
+    fewest = count if isinstance(first, Tensor) else first + count
+    if len(source) not in (1, batch) or tokens < fewest:
+        raise ValueError(
+            f"the source has {len(source)} sequences of {tokens} tokens, which do not "
+            f"cover the input's {batch} of {fewest}"
+        )
+    if not isinstance(first, Tensor):
+        return source[:, first : first + count]
+    # A GPU cannot raise for positions past the source, so they get NaN.
+    positions = torch.arange(count, device=first.device) + first
+    rows = source.index_select(1, positions.clamp(max=tokens - 1))
+    return rows.where(positions[:, None, None] < tokens, torch.nan)
 
 
 def random_names(attached: Attached, count: int, exclude: Names, seed: int) -> list[str]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attnhead_ext.hf._layer import Layer
+from attnhead_ext.ops._indexing import is_free_to_read
 from attnhead_ext.ops._statistics import HeadStats, statistics
 
 if TYPE_CHECKING:
@@ -16,8 +17,13 @@ _HIDING_BIAS = -1000  # a float mask below this is meant to hide
 
 
 class Queries(NamedTuple):
-    start: int  # the first one's position, which a cache moves on
+    first: int | Tensor  # the first one's position; a static cache on a GPU keeps it there
     real: Tensor  # bool [batch, queries]; False for padding
+
+    @property
+    def start(self) -> int:
+        """`first` as a number, for which the host may have to wait."""
+        return int(self.first)
 
     @property
     def positions(self) -> slice:
@@ -32,13 +38,17 @@ class QueryFinder:
 
     def __call__(self, layer: Layer, call: "Call") -> Queries:
         (batch, _, count, _), keys, visible = call.q.shape, call.k.shape[-2], call.visible
-        first = (keys if visible.kv_lengths is None else int(visible.kv_lengths)) - count
+        first: int | Tensor = keys - count
+        if (used := visible.kv_lengths) is not None:
+            first = (int(used) if is_free_to_read(used) else used.reshape(())) - count
         real = call.q.new_ones(batch, count, dtype=torch.bool)
-        if layer.is_cross_attention or first < 0:  # the self-attention before it had these queries
+        if layer.is_cross_attention or keys < count:  # the self-attention before had these queries
             known = self._latest is not None and self._latest.real.shape == real.shape
             return self._latest if self._latest is not None and known else Queries(0, real)
         if visible.mask is not None:
-            own = visible.mask.expand(batch, -1, count, keys).diagonal(first, -2, -1)
+            mask = visible.mask.expand(batch, -1, count, keys)
+            own_keys = torch.arange(count, device=mask.device)[:, None] + first
+            own = mask.gather(-1, own_keys.expand(*mask.shape[:-1], 1))[..., 0]
             real = (own if own.dtype == torch.bool else own > _HIDING_BIAS).any(1)
         self._latest = Queries(visible.first_key + first, real)
         return self._latest

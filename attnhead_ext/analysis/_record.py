@@ -46,6 +46,7 @@ class Recording:
     ) -> None:
         if targets is not None:
             targets = _options.integers("targets", targets, targets).long()
+            targets = targets.to(attached.model.device)
             if targets.ndim not in (1, 2):
                 raise ValueError(
                     f"targets has shape {list(targets.shape)}, "
@@ -101,6 +102,7 @@ class Recording:
     @torch.no_grad()
     def _hook(self, layer: Layer, call: "Call", _: Tensor) -> None:
         queries = self._find_queries(layer, call)
+        queries = queries._replace(first=queries.start)
         targets, visible = self._targets_of(queries), call.visible
         used = call.k.shape[-2] if visible.kv_lengths is None else int(visible.kv_lengths)
         stats = HeadStats(*[None] * len(HeadStats._fields))

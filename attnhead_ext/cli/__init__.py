@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from attnhead_ext.cli import _prune, _scan, _show
-from attnhead_ext.cli._check import check
+from attnhead_ext.cli._check import STANDARD_OUTPUT, check
 
 # What a user's arguments, files or installation can cause. Anything else keeps its traceback.
 _USERS_ERRORS = (ValueError, OSError, ImportError, NotImplementedError, MemoryError)
@@ -42,7 +42,16 @@ def _parser() -> argparse.ArgumentParser:
             )
         return own.add_argument
 
-    command(check, "run every kernel that this machine can, against the reference and beside torch")
+    add = command(check, "test and time every kernel that this machine can run; record the verdict")
+    add(
+        "--json",
+        dest="json_file",
+        type=Path,
+        nargs="?",
+        const=STANDARD_OUTPUT,
+        metavar="FILE",
+        help="write the same here, with versions, for a bug report; default: standard output",
+    )
 
     add = command(_scan.scan, "score every head: induction, previous token and more")
     add("--json", dest="json_file", type=Path, metavar="FILE", help="write the scores here")

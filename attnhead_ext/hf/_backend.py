@@ -10,6 +10,7 @@ from attnhead_ext.hf import _call, _mask
 from attnhead_ext.hf._layer import ATTRIBUTE, BACKEND, Layer
 from attnhead_ext.ops import _dense
 from attnhead_ext.ops._attention_function import attend
+from attnhead_ext.ops._indexing import select
 
 
 def register() -> None:
@@ -34,7 +35,7 @@ def attention(
         patterns = query.new_zeros(batch, 0, queries, key.shape[-2]) if shows_patterns else None
         return query.new_zeros(batch, queries, 1, value.shape[-1]), patterns
     if layer is not None and layer.kv_of_head is not None:
-        key, value = key[:, layer.kv_of_head], value[:, layer.kv_of_head]
+        key, value = (select(x, 1, layer.kv_of_head) for x in (key, value))
     call = _call.checked(module, query, key, value, attention_mask, *numbers, **options)
     out, patterns = _run(call, shows_patterns)
     for hook in () if layer is None else layer.hooks:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from attnhead_ext.hf._mask import Mask, Visible
-from attnhead_ext.ops import _arguments, _masks, _options, _packed
+from attnhead_ext.ops import _arguments, _backend, _masks, _options, _packed
 from attnhead_ext.ops._problem import Problem
 
 # Models hand these down with the rest of their arguments, and they are not for attention.
@@ -19,6 +19,8 @@ _NOT_FOR_ATTENTION = frozenset(
     return_dict seq_idx shift_labels token_type_ids use_cache
     """.split()  # noqa: SIM905
 )
+_LARGEST_MASK = 1 << 28  # in bytes: one row of 16,384 tokens
+_LARGEST_FUSED_DIM = 256
 
 
 @dataclass(slots=True)
@@ -41,7 +43,7 @@ class Call:
         mask, spans = visible.mask, (None, None)
         if self.bias is not None:
             mask = _masks.both(mask, self.bias)
-        if visible.offsets is not None and may_pack and mask is None:
+        if visible.offsets is not None and may_pack and mask is None and self._packs():
             q, k, v = (x.transpose(0, 1).flatten(1, 2) for x in (q, k, v))
             spans = _packed.spans(*visible.offsets, q)  # type: ignore[assignment]
         elif visible.offsets is not None:
@@ -54,6 +56,17 @@ class Call:
             spans=spans,
             tokens_first=True,
         )
+
+    def _packs(self) -> bool:
+        """Whether packed sequences go to the kernels as offsets. A mask is the other way."""
+        assert self.visible.offsets is not None
+        (batch, _, queries, dim), keys = self.q.shape, self.k.shape[-2]
+        if _backend.is_on_host(self.q) or batch * queries * keys > _LARGEST_MASK:
+            return True
+        # The staged kernels make the host wait for offsets, and the fused ones spend a tile on
+        # each sequence, even an empty one.
+        is_fused = self.q.element_size() == 2 and max(dim, self.v.shape[-1]) <= _LARGEST_FUSED_DIM
+        return is_fused and len(self.visible.offsets[0]) <= batch * queries
 
     def _same_sequence(self, q_offsets: Tensor, kv_offsets: Tensor) -> Tensor:
         def sequences(offsets: Tensor, x: Tensor) -> Tensor:

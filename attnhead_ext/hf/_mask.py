@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
+from attnhead_ext.ops._indexing import is_free_to_read
+
 _CAN_TRACE_CLOSURES = torch.__version__ >= "2.14"  # which torch compares as a version
 _READS_NO_ELEMENT = frozenset(
     ["__get__", "__set__", "__len__", "dim", "size", "numel", "stride", "storage_offset"]
@@ -106,7 +108,7 @@ def describe(
     elif attention_mask is not None:
         real: Any = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         real = real[:, None, None, kv_offset : kv_offset + kv_length].bool()
-        if torch.compiler.is_compiling() or real.is_meta or not real.all():
+        if not (is_free_to_read(real) and real.all()):
             visible = replace(visible, mask=real)
     like = torch.empty(0, dtype=dtype if dtype.is_floating_point else None, device=device)
     return _standing_for(visible, dense, (batch_size, 1, q_length, kv_length), like)
@@ -165,12 +167,16 @@ def _with_last_query_at(
     fits = used.numel() == 1 if isinstance(used, Tensor) else 0 <= used <= keys
     if not (visible.causal and fits):
         return None
-    return replace(visible, kv_lengths=torch.as_tensor(used, device=device))
+    lengths = used.to(device) if isinstance(used, Tensor) else torch.full((), used, device=device)
+    return replace(visible, kv_lengths=lengths)
 
 
 def _offsets(sequence_ids: Tensor) -> Tensor:
-    """From [batch, tokens] numbers that rise from 0 in each row."""
+    """From [batch, tokens] numbers that rise from 0 in each row.
+
+    Where the sequences cannot be counted, there is one for each token, and the last are empty.
+    """
     counts = sequence_ids[:, -1:] + 1
     rising = (sequence_ids + counts.cumsum(0) - counts).flatten()
-    count = len(rising) if torch.compiler.is_compiling() else int(counts.sum())
+    count = int(counts.sum()) if is_free_to_read(counts) else len(rising)
     return torch.searchsorted(rising, torch.arange(count + 1, device=rising.device))

@@ -14,6 +14,7 @@ from attnhead_ext.nn._low_rank import LowRank
 from attnhead_ext.nn._slices import keep_heads
 from attnhead_ext.ops import _arguments, _dense, _masks, _options
 from attnhead_ext.ops._attention_function import attend
+from attnhead_ext.ops._indexing import select
 from attnhead_ext.ops._problem import Problem
 
 _KEPT_HEADS = "kept_heads"  # in the state_dict of a pruned module
@@ -200,7 +201,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             return problem
         # A head's dropout does not depend on which others are here, or on other ranks.
         seeds = _dropout.draw_seeds((len(q), self._built_heads), q.device)
-        seeds = seeds if self.num_heads == self._built_heads else seeds[:, list(self._kept)]
+        seeds = seeds if self.num_heads == self._built_heads else select(seeds, 1, self._kept)
         return problem._replace(dropout_p=_options.rate("dropout", self.dropout), seeds=seeds)
 
     def _attend(self, problem: Problem, need_weights: bool) -> tuple[Tensor, Tensor | None]:
@@ -228,7 +229,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         """TransformerEncoder makes such input in eval mode."""
         x, lengths = _torch_arguments.padded(nested)
         tokens = torch.arange(x.shape[1], device=x.device)
-        padding = tokens >= tokens.new_tensor(lengths)[:, None]
+        padding = torch.stack([tokens >= length for length in lengths])
         out, weights = self.forward(x, x, x, padding, need_weights, mask, average, causal)
         rows = [sequence[:length] for sequence, length in zip(out, lengths, strict=True)]
         return torch.nested.as_nested_tensor(rows, layout=nested.layout), weights

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from attnhead_ext.ops import _arguments, _masks
+from attnhead_ext.ops._indexing import select
 
 
 def batch_first(
@@ -47,7 +48,7 @@ def attention_mask(mask: Tensor, q: Tensor, keys: int, kept: Sequence[int], buil
         return mask[None, None]
     if mask.shape[0] == batch * heads:
         return mask.view(batch, heads, queries, keys)
-    return mask.view(batch, built, queries, keys)[:, list(kept)]
+    return select(mask.view(batch, built, queries, keys), 1, kept)
 
 
 def with_visible_keys(mask: Tensor | None, count: int) -> Tensor | None:

@@ -1,37 +1,29 @@
-"""The compiled kernels for a tensor's device. No other module imports the extension."""
+"""The compiled kernels for a tensor's device."""
 
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-try:
-    import attnhead_ext._C as _C
-except ModuleNotFoundError as error:
-    raise ImportError(
-        f"{Path(__file__).parents[1]} holds attnhead_ext's source but not its compiled kernels. "
-        "Python started in the checkout finds this folder before the installed package. "
-        "Start it in another folder, or build in place with `pip install -e .`"
-    ) from error
+from attnhead_ext.ops import _build, _families, _verdict
+from attnhead_ext.ops._build import extension as _C
 
 MAX_LENGTH = _C.max_length
 MAX_HEAD_DIM = _C.max_head_dim
 MASK_CELL = _C.mask_cell  # the queries and keys that one byte of a mask's summary covers
-BUILT_WITH_CUDA = hasattr(_C, "Cuda")
 CPU_INSTRUCTION_SETS = _C.Cpu.instruction_sets()  # fastest first
 
-KERNEL_VARIABLE = "ATTNHEAD_KERNEL"
-
 _instruction_set = CPU_INSTRUCTION_SETS[0]
-# The Hopper kernels wait to be asked for, until they have passed on a real card.
-_cuda_kernel = os.environ.get(KERNEL_VARIABLE) or "sm80"
+_override = os.environ.get(_families.KERNEL_VARIABLE) or None
+_only_family: str | None = None
+# By device and override. It never changes, so backward gets the kernels that forward got.
+_passed_over: dict[tuple[int, str | None], dict[str, str]] = {}
 
 
 @dataclass(slots=True)
@@ -40,8 +32,8 @@ class Backend:
 
     kernels: "_C.Cpu | _C.Cuda"
     cuda: "_C.Cuda | None" = None  # the same object, when it is a GPU's
+    passed_over: Mapping[str, str] = field(default_factory=dict)  # families, each with its reason
     export: Callable[[Tensor], Any] | None = None  # for the emulator, which relabels CPU tensors
-    hopper: bool = False  # whether the fused kernels are those of sm_90
 
     def handles(self, *tensors: Tensor | None) -> tuple[Any, ...]:
         if self.export is None:
@@ -49,16 +41,26 @@ class Backend:
         return tuple(None if tensor is None else self.export(tensor) for tensor in tensors)
 
 
+def is_on_host(tensor: Tensor) -> bool:
+    """Whether Python can read its elements without waiting for a device."""
+    return tensor.is_cpu
+
+
 def backend_for(tensor: Tensor) -> Backend:
     if not tensor.is_cuda:
         return _cpu_backend(_instruction_set, torch.get_num_threads())
-    if not BUILT_WITH_CUDA:
+    if _build.BUILD.nvcc is None:
         raise RuntimeError(
             f"the inputs are on {tensor.device}, but attnhead_ext was built without CUDA. "
-            "Put nvcc on PATH or set CUDA_HOME, then run `pip install .` in its checkout again"
+            f"{_build.BUILD}"
         )
     device = tensor.get_device()
-    return cuda_backend(_C.Cuda(device, torch.cuda.current_stream(device).cuda_stream))
+    stream = torch.cuda.current_stream(device).cuda_stream
+    try:
+        cuda = _C.Cuda(device, stream)
+    except RuntimeError as error:  # such as a build for other GPUs, or for a newer driver
+        raise RuntimeError(f"{error}. {_build.BUILD}") from None
+    return cuda_backend(cuda, device)
 
 
 @cache
@@ -66,29 +68,39 @@ def _cpu_backend(instruction_set: str, threads: int) -> Backend:
     return Backend(_C.Cpu(instruction_set, threads))
 
 
-def cuda_backend(cuda: "_C.Cuda") -> Backend:
-    if _cuda_kernel == "sm80":
-        return Backend(cuda, cuda)
-    if _cuda_kernel != "sm90":
-        raise ValueError(f"{KERNEL_VARIABLE} is {_cuda_kernel!r}, and must be sm80 or sm90")
-    if not cuda.has_warpgroups():
-        warnings.warn(
-            f"{KERNEL_VARIABLE} is sm90, but this GPU is no Hopper or attnhead_ext was built "
-            "without architecture 9.0, so the usual kernels run",
-            stacklevel=1,
-        )
-    return Backend(cuda, cuda, hopper=cuda.has_warpgroups())
+def cuda_backend(cuda: "_C.Cuda", device: int) -> Backend:
+    if _only_family is not None:
+        others = set(_families.FAMILIES) - {_only_family}
+        return Backend(cuda, cuda, dict.fromkeys(others, f"{_only_family} is being checked"))
+    if (device, _override) not in _passed_over:
+        if _build.BUILD.nvcc and _build.BUILD.left_out and not _passed_over:
+            warnings.warn(f"attnhead_ext: {_build.BUILD}", stacklevel=1)
+        runnable = _families.runnable(cuda.has_tensor_cores(), cuda.has_warpgroups())
+        reasons = _families.passed_over(_verdict.setup_of(device), runnable, _override)
+        _passed_over[device, _override] = reasons
+    return Backend(cuda, cuda, _passed_over[device, _override])
 
 
 @contextmanager
-def cuda_kernel(name: str) -> Iterator[None]:
+def cuda_kernel(name: str | None) -> Iterator[None]:
     """As if the process had started with this value in KERNEL_VARIABLE."""
-    global _cuda_kernel
-    previous, _cuda_kernel = _cuda_kernel, name
+    global _override
+    previous, _override = _override, name
     try:
         yield
     finally:
-        _cuda_kernel = previous
+        _override = previous
+
+
+@contextmanager
+def only_family(name: str) -> Iterator[None]:
+    """The whole process's CUDA calls run on this family or are refused, so it can be checked."""
+    global _only_family
+    previous, _only_family = _only_family, name
+    try:
+        yield
+    finally:
+        _only_family = previous
 
 
 @contextmanager

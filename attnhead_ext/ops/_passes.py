@@ -1,14 +1,25 @@
 """The forward and the backward pass of attention: which kernels run, and what follows from them."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from attnhead_ext import _dropout
-from attnhead_ext.ops import _blockwise, _decode, _fused, _masks, _options
+from attnhead_ext.ops import _blockwise, _decode, _fused, _masks, _options, _table
 from attnhead_ext.ops._backend import Backend
 from attnhead_ext.ops._problem import Backward, Gradients, Problem, Results
+from attnhead_ext.ops._table import Job
+
+_FORWARD: dict[str, Callable[[Backend, Problem, Results], None]] = {
+    _table.SM80_DECODE.name: partial(_fused.on_tensor_cores, _decode.fused),
+    _table.SM90_FUSED.name: partial(_fused.on_tensor_cores, _fused.forward_on_hopper),
+    _table.SM80_FUSED.name: partial(_fused.on_tensor_cores, _fused.forward),
+    _table.BLOCKWISE_DECODE.name: _decode.on_stages,
+    _table.BLOCKWISE.name: _blockwise.forward,
+}
 
 
 def forward(backend: Backend, problem: Problem, needs_lse: bool, trains: bool) -> Results:
@@ -24,15 +35,12 @@ def forward(backend: Backend, problem: Problem, needs_lse: bool, trains: bool) -
 
 
 def _fill_in(backend: Backend, problem: Problem, results: Results, trains: bool) -> None:
-    # Backward needs the scores bit for bit, and decoding sums them in another order.
-    decodes = not trains and _decode.fits(problem)
-    run = _decode.fused if decodes else _fused.forward
     if backend.cuda is None:
+        # Backward needs the scores bit for bit, and decoding sums them in another order.
+        run = _decode.fused if not trains and _decode.fits(problem) else _fused.forward
         return run(backend, problem, results)
-    is_cache = not trains and (decodes or problem.kv_lengths is not None)
-    if _fused.fits_tensor_cores(backend, problem, may_copy_keys=not is_cache):
-        return _fused.on_tensor_cores(run, backend, problem, results)
-    return (_decode.on_stages if decodes else _blockwise.forward)(backend, problem, results)
+    kernel = _table.choose(backend, problem, Job.TRAINING if trains else Job.INFERENCE)
+    return _FORWARD[kernel.name](backend, problem, results)
 
 
 def backward(
@@ -77,11 +85,10 @@ def _gradients(backend: Backend, problem: Problem, given: Backward) -> Gradients
         return problem.rounded(problem.zeroed_sums())
     if backend.cuda is None:
         return _fused.backward_on_cpu(backend, problem, given)
-    # The tensor-core kernel adds to dQ in whatever order its blocks run.
-    ordered = torch.are_deterministic_algorithms_enabled()
-    if _fused.fits_tensor_cores(backend, problem) and not ordered:
-        return _fused.backward_on_tensor_cores(backend, problem, given)
-    return _blockwise.backward(backend, problem, given)
+    kernel = _table.choose(backend, problem, Job.BACKWARD)
+    if kernel is _table.BLOCKWISE:
+        return _blockwise.backward(backend, problem, given)
+    return _fused.backward_on_tensor_cores(backend, problem, given, kernel is _table.SM90_FUSED)
 
 
 def _sink_gradients(sinks: Tensor, dots: Tensor, given: Backward) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from attnhead_ext.ops import _arguments, _dense, _masks, _options
+from attnhead_ext.ops._indexing import is_free_to_read, select
 from attnhead_ext.ops._library import is_ordinary, needs_gradient
 from attnhead_ext.ops._problem import Problem
 
@@ -32,7 +33,7 @@ def attention_pattern(
     `heads` and `rows` choose heads and queries, in the order given. It is differentiable.
     """
     problem = _options.problem_without_values(q, k, mask, **options)
-    if q.is_cpu and is_ordinary(problem):
+    if is_free_to_read(q) and is_ordinary(problem):
         _options.require_valid_values(problem)
     if heads is not None:
         return chosen_pattern(problem, _indices("heads", heads, problem.q.shape[-3]), rows)
@@ -94,11 +95,11 @@ def _indices(name: str, chosen: Any, count: int) -> Sequence[int]:
 
 
 def _with_heads(problem: Problem, heads: Sequence[int]) -> Problem:
-    dim, index = problem.q.ndim - 3, torch.tensor(heads, dtype=torch.long, device=problem.q.device)
+    dim = problem.q.ndim - 3
     group = problem.q.shape[dim] // max(problem.k.shape[dim], 1)
 
     def own(x: Tensor | None) -> Any:
-        return x if x is None or x.shape[dim] == 1 else x.index_select(dim, index)
+        return x if x is None or x.shape[dim] == 1 else select(x, dim, heads)
 
     mask = problem.mask
     if mask is not None and not mask.requires_grad:
@@ -108,5 +109,5 @@ def _with_heads(problem: Problem, heads: Sequence[int]) -> Problem:
     }
     if not heads:
         mask, options = None, dict.fromkeys(options)
-    q, k = problem.q.index_select(dim, index), problem.k.index_select(dim, index // max(group, 1))
+    q, k = select(problem.q, dim, heads), select(problem.k, dim, [x // group for x in heads])
     return problem._replace(q=q, k=k, v=k[..., :0], mask=own(mask), **options)

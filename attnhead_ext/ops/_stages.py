@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from attnhead_ext.ops import _arguments, _masks
+from attnhead_ext.ops import _arguments, _masks, _table
 from attnhead_ext.ops._backend import Backend, arithmetic_dtype
 from attnhead_ext.ops._library import Operator, Tensors, keep, register
 from attnhead_ext.ops._shards import on_shards
@@ -75,6 +75,7 @@ class _Product(Operator):
         out = _Product.allocate(*arguments)
         if 0 in (left.numel(), right.numel(), heads):
             return out.zero_()
+        _table.require_stages(backend)
         backend.kernels.product(backend.handles(left, right, out), scale)
         return out
 
@@ -118,6 +119,7 @@ class _Softmax(Operator):
         scores, mask, causal = arguments
         pattern = _Softmax.allocate(scores)
         mask = None if mask is None else _masks.readable(mask, scores.dtype)
+        _table.require_stages(backend)
         backend.kernels.softmax(backend.handles(scores, mask, pattern), causal)
         return pattern
 
@@ -150,6 +152,7 @@ class _SoftmaxBackward(Operator):
     @staticmethod
     def run(backend: Backend, *arguments: Any) -> Any:
         grad_scores = _Softmax.allocate(*arguments)
+        _table.require_stages(backend)
         backend.kernels.softmax_backward(backend.handles(*arguments, grad_scores))
         return grad_scores
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnhead_ext.ops import _arguments, _blockwise, _fused, _options
+from attnhead_ext.ops import _arguments, _blockwise, _fused, _options, _table
 from attnhead_ext.ops._backend import Backend
 from attnhead_ext.ops._library import Operator, register
 from attnhead_ext.ops._problem import SCHEMA, TENSOR_FIELDS, Problem
@@ -143,9 +143,8 @@ def _fill_in(
         most = min(-(-problem.q.shape[-2] // _QUERIES_PER_SHARE), 1024)
         shares = min(-(-backend.kernels.busy_tasks() // problem.q.shape[:-2].numel()), most)
     else:
-        # The tensor-core kernel adds to key_mass in whatever order its blocks run.
-        ordered = key_mass is not None and torch.are_deterministic_algorithms_enabled()
-        if ordered or not _fused.fits_tensor_cores(backend, problem):
+        job = _table.Job.STATISTICS if key_mass is None else _table.Job.KEY_MASS
+        if _table.choose(backend, problem, job) is _table.BLOCKWISE:
             return _blockwise.statistics(backend, problem, per_query, key_mass)
         problem = _fused.chunked_problem(problem)
     parts = None if key_mass is None else key_mass.unsqueeze(-2)

@@ -36,11 +36,11 @@ inline void read_attention(Call& call, AttentionParams& p, const pybind11::tuple
       .require_dtype({DType::kInt32});
 }
 
-template <typename Backend>
+template <typename Backend, typename Params = AttentionParams>
 void attention(const Backend& backend, const pybind11::tuple& problem,
                const pybind11::tuple& results) {
   Call call;
-  AttentionParams p{};
+  Params p{};
   read_attention(call, p, problem, results);
   call.launch(backend, p);
 }
@@ -95,11 +95,11 @@ void statistics(const Backend& backend, const pybind11::tuple& problem,
 }
 
 // `gradients` is (grad_out, grad_lse, grad_q, grad_k, grad_v, grad_mask, workspace).
-template <typename Backend>
+template <typename Backend, typename Params = AttentionBackwardParams>
 void attention_backward(const Backend& backend, const pybind11::tuple& problem,
                         const pybind11::tuple& results, const pybind11::tuple& gradients) {
   Call call;
-  AttentionBackwardParams p{};
+  Params p{};
   read_attention(call, p, problem, results);
   if (p.row_state.columns != 2) throw std::invalid_argument("row_state must have 2 columns");
   const DType dtype = Backend::gradient_dtype(p.q.dtype);

@@ -17,6 +17,9 @@ void bind_cuda(pybind11::module_& module) {
       .value("of_left", LiveCells::kOfLeft)
       .value("of_left_transposed", LiveCells::kOfLeftTransposed);
   backend.def(pybind11::init<int, uintptr_t>())
+      .def("hopper_attention", &attention<cuda::Backend, cuda::OnHopper<AttentionParams>>)
+      .def("hopper_attention_backward",
+           &attention_backward<cuda::Backend, cuda::OnHopper<AttentionBackwardParams>>)
       .def("live_product", &live_product)
       .def("find_live_cells", &find_live_cells)
       .def("block_weights", &block_weights)

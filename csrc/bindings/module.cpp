@@ -1,6 +1,12 @@
 #include "bindings/backend_class.h"
 
+// JSON, which setup.py writes: what this build has, or why it has no CUDA kernels.
+constexpr const char* kBuildRecord =
+#include "build_record.inc"
+    ;
+
 PYBIND11_MODULE(_C, module) {
+  module.attr("build_record") = kBuildRecord;
   module.attr("max_length") = attnhead::kMaxLength;
   module.attr("max_head_dim") = attnhead::kMaxHeadDim;
   module.attr("mask_cell") = pybind11::make_tuple(attnhead::kCellQueries, attnhead::kCellKeys);

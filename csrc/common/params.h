@@ -83,7 +83,7 @@ struct AttentionParams : Problem {
   // kernel knows. One rounded lse would lose the sum when scores are huge. Absent in inference.
   // Any further columns get the output before it is rounded.
   Tensor row_state;
-  Tensor tile_counter;  // an int32 zero, which asks for the sm_90 kernels; they leave it zero
+  Tensor tile_counter;  // for the sm_90 kernels: an int32 zero, which they leave zero
 };
 
 // Attention for a few queries, without dropout, packing or row state. The heads that share a KV

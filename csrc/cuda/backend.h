@@ -12,6 +12,10 @@ namespace attnhead::cuda {
 // 16-byte chunks.
 constexpr int kMaxFusedDim = 256;
 
+// A call for the sm_90 kernels. The plain one is for the sm_80 kernels, on any later GPU too.
+template <typename Params>
+struct OnHopper : Params {};
+
 class Backend {
  public:
   // Makes `device` current. The caller holds torch's device guard, which undoes that.
@@ -24,6 +28,8 @@ class Backend {
   void run(const AttentionParams& params) const;
   void run(const DecodeParams& params) const;
   void run(const AttentionBackwardParams& params) const;
+  void run(const OnHopper<AttentionParams>& params) const;
+  void run(const OnHopper<AttentionBackwardParams>& params) const;
   void run(const StatisticsParams& params) const;
   void run(const BlockParams& params) const;
   void run(const BlockStatisticsParams& params) const;

@@ -34,11 +34,13 @@ void launch(const Backend& backend, void (*kernel)(Params), int64_t blocks, int 
             int shared_bytes, Params params) {
   if (blocks == 0) return;
   require_grid(blocks);
+  // In CUDA 12.4 and earlier, cudaLaunchKernel takes no function pointer.
+  const void* address = reinterpret_cast<const void*>(kernel);
   if (shared_bytes > 48 * 1024) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+    check(cudaFuncSetAttribute(address, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
   }
   void* arguments[] = {&params};
-  check(cudaLaunchKernel(kernel, dim3(blocks), dim3(threads), arguments, shared_bytes,
+  check(cudaLaunchKernel(address, dim3(blocks), dim3(threads), arguments, shared_bytes,
                          reinterpret_cast<cudaStream_t>(backend.stream())));
 }
 

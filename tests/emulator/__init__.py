@@ -10,26 +10,40 @@ import pytest
 from torch.utils.dlpack import to_dlpack
 
 import toolchain
-from attnhead_ext.ops import _backend
+from attnhead_ext.ops import _backend, _build, _verdict
 
 ORDERS = ("forward", "reverse", "random")
 
 
 @functools.cache
-def _built():
-    cuda = toolchain.find_cuda()
+def toolkit():
+    """Without nvcc the calling test is skipped, and in CI it fails."""
+    cuda = toolchain.usable_toolkit()
     if cuda is None:
-        return None
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("this needs nvcc")
+    return cuda
+
+
+@functools.cache
+def load():
+    """The compiled module."""
+    cuda = toolkit()
     from emulator.build import build
 
     return build(cuda)
 
 
-def load():
-    """The compiled module. Without nvcc the calling test is skipped, and in CI it fails."""
-    if _built() is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("the emulator needs nvcc")
-    return _built()
+def nvcc_flags():
+    """Those of the package's own build, but for the architectures."""
+    from torch.utils import cpp_extension
+
+    own = ["-Xcompiler=-fPIC", f"-I{toolchain.CSRC}"]
+    return [*cpp_extension.COMMON_NVCC_FLAGS, *toolchain.NVCC_FLAGS, *own]
+
+
+def setup_of(architecture):
+    """What the verdict on an emulated GPU is recorded under."""
+    return _verdict.Setup(f"emulated sm_{architecture}", "none", _build.BUILD.id)
 
 
 def _prepare(architecture, order):
@@ -40,15 +54,24 @@ def _prepare(architecture, order):
 
 @contextmanager
 def emulating(architecture, order="random", kernel="sm80"):
-    """Sends CPU tensors to the CUDA back end, on an emulated GPU of that architecture."""
+    """Sends CPU tensors to the CUDA back end, on an emulated GPU of that architecture.
+
+    `kernel` stands for ATTNHEAD_KERNEL. With None the recorded verdict is read anew, and chooses.
+    """
     module, device = _prepare(architecture, order)
 
     def backend_for(_tensor):
-        backend = _backend.cuda_backend(module.Cuda(device, 0))
+        backend = _backend.cuda_backend(module.Cuda(device, 0), device)
         backend.export = lambda tensor: module.on_device(to_dlpack(tensor), device)
         return backend
 
-    with mock.patch.object(_backend, "backend_for", backend_for), _backend.cuda_kernel(kernel):
+    with (
+        mock.patch.multiple(
+            _backend, backend_for=backend_for, is_on_host=lambda _: False, _passed_over={}
+        ),
+        mock.patch.object(_verdict, "setup_of", return_value=setup_of(architecture)),
+        _backend.cuda_kernel(kernel),
+    ):
         yield
 
 

@@ -12,6 +12,7 @@ import ninja
 from torch.utils import cpp_extension
 
 import toolchain
+from emulator import nvcc_flags
 
 HERE = Path(__file__).resolve().parent
 FOLDER = toolchain.CSRC.parent / "build" / "emulator"
@@ -30,11 +31,10 @@ def _commands(cuda):
     libraries = [
         *cpp_extension.include_paths(),
         sysconfig.get_path("include"),
-        cuda.root / "include",
+        cuda.include_dir,
     ]
     cxx += [f"-isystem{folder}" for folder in libraries]
-    nvcc = [str(cuda.nvcc), *cpp_extension.COMMON_NVCC_FLAGS, *toolchain.NVCC_FLAGS, *PTX_FLAGS]
-    nvcc += ["-Xcompiler=-fPIC", f"-I{toolchain.CSRC}"]
+    nvcc = [str(cuda.nvcc), *nvcc_flags(), *PTX_FLAGS, *cuda.flags]
     for source in toolchain.sources(with_cuda=True):
         if source.suffix == ".cu":
             yield source, nvcc

@@ -78,7 +78,7 @@ def test_the_counter_is_ready_for_the_next_launch_of_a_call():
         assert_attention_accurate(ah.attention, [q.transpose(0, 1), k, v])
 
 
-def test_they_run_only_when_asked_for():
+def test_the_variable_chooses_them():
     inputs = HOST.qkv(20, 20, 64, torch.float16)
     with emulator.emulating(90):
         assert main_kernels(inputs) == ["fused_forward", "fused_backward"]
@@ -99,9 +99,13 @@ def test_an_unknown_kernel_name():
         ah.attention(*HOST.qkv(20, 20, 64, torch.float16))
 
 
-def test_what_tma_cannot_address_takes_the_sm80_kernels_both_ways():
+def test_a_repeated_row_is_copied_for_tma_unless_it_is_in_a_cache():
     q, k, v = HOST.qkv(20, 20, 64, torch.float16, batch=[2])
     with on_hopper():
         one_row = k[..., :1, :].expand_as(k)
-        assert main_kernels([q, one_row, v]) == ["fused_forward", "fused_backward"]
+        assert main_kernels([q, one_row, v]) == ["hopper_forward", "hopper_backward"]
+        assert_attention_accurate(ah.attention, [q, one_row, v])
+        with emulator.counting() as launches:
+            ah.attention(q, one_row, v, kv_lengths=torch.tensor(7))
+        assert [short_name(launch.kernel) for launch in launches] == ["fused_forward"]
         assert main_kernels([q, k[:1], v[:1]], one_row) == ["hopper_forward", "hopper_backward"]

@@ -50,16 +50,14 @@ def test_wgmma_and_tma_are_counted():
     assert launches[0].global_bytes == launches[0].fewest_global_bytes == 64 * (2 * 640 + 4 * 64)
 
 
-def test_the_small_cases_launch_every_kernel_on_some_architecture():
+def test_the_checks_cases_launch_every_kernel_on_some_architecture():
     orders = [*emulator.ORDERS, "random"]
     with emulator.counting() as launches:
         for architecture, order in zip(ARCHITECTURES, orders, strict=True):
             with emulator.emulating(architecture, order):
                 for family in small_cases.FAMILIES:
-                    if family == "hopper" and architecture != 90:
-                        continue
-                    for small in small_cases.cases(family):
-                        small.check("cpu")
+                    if architecture >= {"hopper": 90, "fused": 80}.get(family, 75):
+                        small_cases.check(family, "cpu")
     idle = set(emulator.kernel_ptx(80)) - {launch.kernel for launch in launches}
     assert list(map(short_name, idle)) == ["architecture_probe"]
 

@@ -1,4 +1,4 @@
-// The fused entry points: what they require, and which architecture's kernels serve a call.
+// The fused entry points, and what they require. Python has chosen the kernel.
 #include <initializer_list>
 
 #include "cuda/fused/backward_workspace.cuh"
@@ -24,7 +24,16 @@ void require_fusable(const Backend& backend, const Problem& p, const Tensor& out
   require_chunked({p.q, p.k, p.v, out});
 }
 
-void require_workspace(const AttentionBackwardParams& p) {
+void require_forward(const Backend& backend, const AttentionParams& p) {
+  require_fusable(backend, p, p.out);
+  if (p.row_state.present() && p.row_state.column_stride != 4) {
+    throw std::invalid_argument("row_state must have dense rows");
+  }
+}
+
+void require_backward(const Backend& backend, const AttentionBackwardParams& p) {
+  require_fusable(backend, p, p.out);
+  require_chunked({p.grad_out, p.grad_q, p.grad_k, p.grad_v});
   const auto [rows, columns] = Backend::workspace_shape(p.q.rows, p.q.columns, p.v.columns);
   const Tensor& given = p.workspace;
   const auto offsets =
@@ -36,9 +45,16 @@ void require_workspace(const AttentionBackwardParams& p) {
   }
 }
 
-bool takes_sm90(const Backend& backend, const AttentionParams& p) {
-  return backend.has_warpgroups() && p.tile_counter.present() && sm90::tma_can_address(p.q) &&
-         sm90::tma_can_address(p.k) && sm90::tma_can_address(p.v);
+void require_hopper(const Backend& backend, const AttentionParams& p,
+                    std::initializer_list<Tensor> loaded) {
+  if (!backend.has_warpgroups() || !p.tile_counter.present()) {
+    throw std::invalid_argument("the Hopper kernels need sm_90a and a tile_counter");
+  }
+  for (const Tensor& tensor : loaded) {
+    if (!sm90::tma_can_address(tensor)) {
+      throw std::invalid_argument("the Hopper kernels need tensors that TMA can address");
+    }
+  }
 }
 
 }  // namespace
@@ -49,11 +65,14 @@ std::pair<int, int> Backend::workspace_shape(int queries, int dim, int value_dim
 }
 
 void Backend::run(const AttentionParams& p) const {
-  require_fusable(*this, p, p.out);
-  if (p.row_state.present() && p.row_state.column_stride != 4) {
-    throw std::invalid_argument("row_state must have dense rows");
-  }
-  (takes_sm90(*this, p) ? sm90::launch_forward : sm80::launch_forward)(*this, p);
+  require_forward(*this, p);
+  sm80::launch_forward(*this, p);
+}
+
+void Backend::run(const OnHopper<AttentionParams>& p) const {
+  require_forward(*this, p);
+  require_hopper(*this, p, {p.q, p.k, p.v});
+  sm90::launch_forward(*this, p);
 }
 
 void Backend::run(const DecodeParams& p) const {
@@ -68,13 +87,18 @@ void Backend::run(const StatisticsParams& p) const {
 }
 
 void Backend::run(const AttentionBackwardParams& p) const {
-  require_fusable(*this, p, p.out);
-  require_chunked({p.grad_out, p.grad_q, p.grad_k, p.grad_v});
-  require_workspace(p);
-  const bool hopper = takes_sm90(*this, p) && sm90::tma_can_address(p.grad_out);
+  require_backward(*this, p);
   launch_prepare_rows(*this, p);
-  (hopper ? sm90::launch_backward : sm80::launch_backward)(*this, p);
-  launch_write_grad_q(*this, p, hopper);
+  sm80::launch_backward(*this, p);
+  launch_write_grad_q(*this, p, /*by_fours=*/false);
+}
+
+void Backend::run(const OnHopper<AttentionBackwardParams>& p) const {
+  require_backward(*this, p);
+  require_hopper(*this, p, {p.q, p.k, p.v, p.grad_out});
+  launch_prepare_rows(*this, p);
+  sm90::launch_backward(*this, p);
+  launch_write_grad_q(*this, p, /*by_fours=*/true);
 }
 
 }  // namespace attnhead::cuda

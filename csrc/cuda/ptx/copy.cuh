@@ -24,10 +24,15 @@ __device__ __forceinline__ void add_to(float* sum, float value) {
 
 // From sm_90 on. `sums` is 16-byte aligned.
 __device__ __forceinline__ void add_four_to(float* sums, const float* values) {
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ == 0  // the vector form came with PTX 8.1
+#pragma unroll
+  for (int i = 0; i < 4; ++i) add_to(sums + i, values[i]);
+#else
   asm volatile(
       "red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(sums)),
       "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
       : "memory");
+#endif
 }
 
 }  // namespace attnhead::cuda::ptx
