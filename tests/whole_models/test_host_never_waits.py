@@ -81,7 +81,7 @@ def packed(model):
 def with_offsets(model):
     offsets = torch.tensor([0, 3, 14], device=model.device)
     ids = models.batch()["input_ids"][:1].to(model.device)
-    model(ids, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets, use_cache=False)
+    model(ids, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
 
 
 def generating(model, cache_type=transformers.DynamicCache, **options):
@@ -168,7 +168,7 @@ def test_the_ways_that_avoid_a_wait_give_the_cpus_results(run, change):
 @pytest.mark.emulated
 def test_a_pruned_module_with_dropout_and_a_mask_for_each_head():
     module = ah.MultiheadAttention(32, 4, dropout=0.1, batch_first=True)
-    module.prune_heads([1])
+    module.prune([1])
     x, mask = torch.randn(2, 5, 32), torch.randn(8, 5, 5)
     for watcher in (WaitingOperators(), WaitingMethods()):
         with emulator.emulating(80), watcher:

@@ -81,7 +81,9 @@ class Case:
         if self.job is Job.STATISTICS:
             options["targets"] = torch.arange(size.queries, device=device)
             ours = partial(_statistics, **options)
-        elif self.job is not Job.DECODING:
+        elif self.job is Job.DECODING:
+            ours = torch.no_grad()(ours)
+        else:
             ours = partial(_with_gradients, ours, grad)
         found = self.launch(ours, inputs, options.get("kv_lengths"))
         torch.get_device_module(device).synchronize(device)
