@@ -1,24 +1,65 @@
-# Tensors are passed in tuples, and read through DLPack. csrc/bindings says what each call requires.
+# Tensors are read through DLPack, and named tuples by their fields' names. The caller allocates
+# every output. csrc/bindings says what each call requires.
 
 from enum import Enum
-from typing import TypeAlias
 
-_Tuple: TypeAlias = tuple[object, ...]
+from torch import Tensor
+
+from attnhead_ext.kernels._blockwise import BlockGradients, QueryBlock
+from attnhead_ext.kernels._outputs import Backward, Gradients, QueryStatistics, Results
+from attnhead_ext.spec import Problem
 
 build_record: str
 max_length: int
 max_head_dim: int
-mask_cell: tuple[int, int]
+mask_cell: tuple[int, int]  # the queries and keys that one byte of a mask's summary covers
+
+def are_canonical(
+    tensor_type: type[Tensor], q: object, k: object, v: object, mask: object, grouped: bool, /
+) -> bool: ...
+def survey(types: tuple[type, ...], arguments: tuple[object, ...], /) -> bool | None: ...
 
 class _Kernels:
-    def product(self, tensors: _Tuple, scale: float, /) -> None: ...
-    def softmax(self, tensors: _Tuple, causal: bool, /) -> None: ...
-    def softmax_backward(self, tensors: _Tuple, /) -> None: ...
-    def summarize_mask(self, tensors: _Tuple, /) -> None: ...
-    def attention(self, problem: _Tuple, results: _Tuple, /) -> None: ...
-    def decode(self, problem: _Tuple, results: _Tuple, /) -> None: ...
-    def attention_backward(self, problem: _Tuple, results: _Tuple, grads: _Tuple, /) -> None: ...
-    def statistics(self, problem: _Tuple, statistics: _Tuple, shares: int, /) -> None: ...
+    def product(self, left: Tensor, right: Tensor, out: Tensor, scale: float, /) -> None: ...
+    def softmax(
+        self, scores: Tensor, mask: Tensor | None, pattern: Tensor, causal: bool, /
+    ) -> None: ...
+    def softmax_backward(self, pattern: Tensor, grad: Tensor, grad_scores: Tensor, /) -> None: ...
+    def attention(
+        self,
+        problem: Problem,
+        mask_summary: Tensor | None,
+        results: Results,
+        tile_counter: Tensor | None,
+        /,
+    ) -> None: ...
+    def decode(
+        self,
+        problem: Problem,
+        mask_summary: Tensor | None,
+        results: Results,
+        partials: Tensor | None,
+        /,
+    ) -> None: ...
+    def attention_backward(
+        self,
+        problem: Problem,
+        mask_summary: Tensor | None,
+        given: Backward,
+        gradients: Gradients,
+        workspace: Tensor | None,
+        tile_counter: Tensor | None,
+        /,
+    ) -> None: ...
+    def statistics(
+        self,
+        problem: Problem,
+        mask_summary: Tensor | None,
+        per_query: QueryStatistics,
+        key_mass: Tensor | None,
+        splits: int,
+        /,
+    ) -> None: ...
     def busy_tasks(self) -> int: ...
 
 class Cpu(_Kernels):
@@ -38,20 +79,34 @@ class Cuda(_Kernels):
     def __init__(self, device: int, stream: int, /) -> None: ...
     def has_tensor_cores(self) -> bool: ...
     def has_warpgroups(self) -> bool: ...
-    def hopper_attention(self, problem: _Tuple, results: _Tuple, /) -> None: ...
-    def hopper_attention_backward(
-        self, problem: _Tuple, results: _Tuple, grads: _Tuple, /
-    ) -> None: ...
+    def summarize_mask(self, mask: Tensor, summary: Tensor, /) -> None: ...
+    hopper_attention = _Kernels.attention
+    hopper_attention_backward = _Kernels.attention_backward
     def live_product(
-        self, tensors: _Tuple, scale: float, accumulate: bool, live_cells: LiveCells, /
+        self,
+        left: Tensor,
+        right: Tensor,
+        out: Tensor,
+        live: Tensor,
+        scale: float,
+        accumulate: bool,
+        live_cells: LiveCells,
+        /,
     ) -> None: ...
-    def find_live_cells(self, problem: _Tuple, begin: int, end: int, live: _Tuple, /) -> None: ...
-    def block_weights(self, problem: _Tuple, begin: int, end: int, tensors: _Tuple, /) -> None: ...
+    def find_live_cells(self, block: QueryBlock, /) -> None: ...
+    def block_weights(
+        self, block: QueryBlock, scores: Tensor, pattern: Tensor, lse: Tensor | None, /
+    ) -> None: ...
     def block_statistics(
-        self, problem: _Tuple, begin: int, end: int, tensors: _Tuple, statistics: _Tuple, /
+        self,
+        block: QueryBlock,
+        scores: Tensor,
+        pattern: Tensor | None,
+        per_query: QueryStatistics,
+        /,
     ) -> None: ...
     def block_gradients(
-        self, problem: _Tuple, begin: int, end: int, tensors: _Tuple, /
+        self, block: QueryBlock, scores: Tensor, pattern: Tensor, gradients: BlockGradients, /
     ) -> None: ...
     @staticmethod
     def workspace_shape(queries: int, dim: int, value_dim: int, /) -> tuple[int, int]: ...

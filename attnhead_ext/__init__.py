@@ -1,17 +1,23 @@
 """Attention heads on hand-written CUDA and CPU kernels. Only the names in __all__ are public."""
 
-from attnhead_ext import distributed, hf, reference
-from attnhead_ext.analysis._heads import attach, load
-from attnhead_ext.nn._head import AttentionHead
-from attnhead_ext.nn._low_rank import LowRank
-from attnhead_ext.nn._multihead import MultiheadAttention
-from attnhead_ext.ops._attention import attention
-from attnhead_ext.ops._merge import merge_attention
-from attnhead_ext.ops._packed import attention_packed
-from attnhead_ext.ops._pattern import attention_pattern
-from attnhead_ext.ops._sdpa import scaled_dot_product_attention
-from attnhead_ext.ops._stages import aggregate_values, masked_softmax, qk_scores
-from attnhead_ext.ops._statistics import HeadStats, head_stats
+from attnhead_ext import _released_names, distributed, hf, reference
+from attnhead_ext.analysis import attach, load
+from attnhead_ext.functional import (
+    aggregate_values,
+    attention,
+    attention_packed,
+    attention_pattern,
+    explain,
+    head_stats,
+    masked_softmax,
+    merge_attention,
+    qk_scores,
+    scaled_dot_product_attention,
+)
+from attnhead_ext.nn import AttentionHead, LowRank, MultiheadAttention
+from attnhead_ext.spec import HeadStats
+
+_released_names.install()
 
 __all__ = [
     "AttentionHead",
@@ -24,6 +30,7 @@ __all__ = [
     "attention_packed",
     "attention_pattern",
     "distributed",
+    "explain",
     "head_stats",
     "hf",
     "load",

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from attnhead_ext import reference as _reference
 from attnhead_ext._unfused import statistics_of, weight_on
-from attnhead_ext.ops._statistics import HeadStats, head_stats
+from attnhead_ext.functional import head_stats
+from attnhead_ext.spec import HeadStats
 
 Tensors = Tensor | tuple[Tensor, ...]
 Function = Callable[..., Tensors]

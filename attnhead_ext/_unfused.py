@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from attnhead_ext.ops._stages import aggregate_values, masked_softmax, qk_scores
-from attnhead_ext.ops._statistics import HeadStats
+from attnhead_ext.functional import aggregate_values, masked_softmax, qk_scores
+from attnhead_ext.spec import HeadStats
 
 
 def staged_attention(

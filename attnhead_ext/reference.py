@@ -117,6 +117,10 @@ def _distances(scores: Tensor) -> Tensor:
 def _masked(scores: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None:
         return scores
+    if hasattr(mask, "variant"):  # torch's causal_upper_left or causal_lower_right holds no values
+        queries, keys = scores.shape[-2:]
+        shift = keys - queries if mask.variant.name == "UPPER_LEFT" else 0
+        mask = _distances(scores) + shift <= 0
     return scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
 
 

@@ -29,7 +29,7 @@ def read_loop(tensor: torch.Tensor) -> None:
 
 @functools.cache
 def _peaks(*flags: str) -> ctypes.CDLL:
-    source = Path(__file__).with_name("peaks.cpp")
+    source = Path(__file__).parent / "cpu" / "peaks.cpp"
     flags += ("-O2", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "peaks.so")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from attnhead_ext.ops import _verdict
+from attnhead_ext.kernels import _verdict
 from targets import TARGETS
 
 
@@ -14,18 +14,16 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(items):
-    """Hopper differs from the others only in 16-bit fused attention, and avx512bf16 in bfloat16."""
+    """Some targets have kernels of their own only for fused attention in some dtypes."""
 
     def repeats_another(item):
         given = item.callspec.params if hasattr(item, "callspec") else {}
-        target, dtype = given.get("target"), given.get("dtype", torch.bfloat16)
-        if getattr(target, "kernel", None) == "sm90":
-            is_same = dtype.itemsize > 2
-        elif getattr(target, "instruction_set", None) == "avx512bf16":
-            is_same = dtype != torch.bfloat16
-        else:
+        own_dtypes = getattr(given.get("target"), "own_dtypes", None)
+        if own_dtypes is None:
             return False
-        return is_same or "stage" in item.nodeid or "gradcheck" in item.nodeid
+        if item.get_closest_marker("staged") or item.get_closest_marker("float64"):
+            return True
+        return "dtype" in given and given["dtype"] not in own_dtypes
 
     items[:] = [item for item in items if not repeats_another(item)]
 

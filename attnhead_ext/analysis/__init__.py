@@ -1,1 +1,37 @@
-"""Seeing, testing and removing the heads of whole models. Private: import from attnhead_ext."""
+"""Seeing, testing and removing a whole model's heads.
+
+Import `attach` and `load` from attnhead_ext. The other names are private, for the command.
+"""
+
+from attnhead_ext.analysis._heads import attach, load
+from attnhead_ext.analysis._importance import IGNORED, example_losses, predicts_next_token
+from attnhead_ext.analysis._model import parse_name
+from attnhead_ext.analysis._picture import draw, pooled_pattern
+from attnhead_ext.analysis._report import report
+from attnhead_ext.analysis._scan import (
+    most_tokens,
+    own_tokenizer,
+    repeated_tokens,
+    require_text_model,
+)
+from attnhead_ext.analysis._storage import MANIFEST, require_unused
+from attnhead_ext.analysis._tables import rows_of
+
+__all__ = [
+    "IGNORED",
+    "MANIFEST",
+    "attach",
+    "draw",
+    "example_losses",
+    "load",
+    "most_tokens",
+    "own_tokenizer",
+    "parse_name",
+    "pooled_pattern",
+    "predicts_next_token",
+    "repeated_tokens",
+    "report",
+    "require_text_model",
+    "require_unused",
+    "rows_of",
+]

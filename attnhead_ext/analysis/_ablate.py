@@ -7,17 +7,17 @@ from torch import Tensor
 
 from attnhead_ext.analysis._model import Attached, Inputs, Names
 from attnhead_ext.analysis._queries import Queries, QueryFinder
-from attnhead_ext.hf._layer import Layer
-from attnhead_ext.ops._indexing import select
+from attnhead_ext.hf import Layer
+from attnhead_ext.spec import select
 
 if TYPE_CHECKING:
-    from attnhead_ext.hf._call import Call
+    from attnhead_ext.hf import Call
 
 _MODES = ("zero", "mean", "patch")
 
 
 class Ablation:
-    """A hook."""
+    """Called with each layer's heads' outputs, it returns them with the chosen ones replaced."""
 
     def __init__(self, attached: Attached, names: Names, mode: str, source: Inputs | None) -> None:
         if mode not in _MODES:

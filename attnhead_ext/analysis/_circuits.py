@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from attnhead_ext.analysis._model import Attached
 from attnhead_ext.analysis._tables import HeadTable, head_table
-from attnhead_ext.nn._low_rank import LowRank
+from attnhead_ext.nn import LowRank
 
 _ROTARY = "Approximate: rotary positions, and any norm on Q and K, are left out."
 _POST_NORM = "Approximate: this family's norms rescale the residual stream between layers."

@@ -11,7 +11,7 @@ from attnhead_ext.analysis._circuits import Circuits
 from attnhead_ext.analysis._model import Attached, Inputs, Names
 from attnhead_ext.analysis._record import Recording
 from attnhead_ext.analysis._tables import HeadTable, Scores
-from attnhead_ext.nn._low_rank import LowRank
+from attnhead_ext.nn import LowRank
 
 _ATTRIBUTE = "_attnhead_heads"
 

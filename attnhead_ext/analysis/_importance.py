@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 
 from attnhead_ext.analysis._model import Attached, Inputs
 from attnhead_ext.analysis._tables import HeadTable, head_table
-from attnhead_ext.hf._layer import Layer
+from attnhead_ext.hf import Layer
 
 Loss = Callable[[Any, dict[str, Any]], Tensor]  # from a model's outputs and inputs, to [batch]
 

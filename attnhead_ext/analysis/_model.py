@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from attnhead_ext import hf
-from attnhead_ext.hf._families import Block, family_of
-from attnhead_ext.hf._layer import ATTRIBUTE, BACKEND, Hook, find_layers
+from attnhead_ext.hf import ATTRIBUTE, BACKEND, Block, Hook, family_of, find_layers
 
 Names = str | Iterable[str]
 Inputs = Tensor | Mapping[str, Any]  # the model's first argument, or all of them by name
@@ -27,7 +26,7 @@ class Attached:
         self.family: str = model.config.model_type
         self.layers = find_layers(model)
         self._parts = [x for x in model.modules() if isinstance(x, PreTrainedModel)]
-        self._before = [part.config._attn_implementation for part in self._parts]
+        self._before = [hf.backend_of(part.config) for part in self._parts]
         if self.layers:
             self.switch()
         if not self.layers or not self._is_on_our_back_end():
@@ -40,7 +39,7 @@ class Attached:
 
     def switch(self) -> None:
         for part in self._parts:  # some have a configuration that the whole does not reach
-            if part.config._attn_implementation != BACKEND:
+            if hf.backend_of(part.config) != BACKEND:
                 part.set_attn_implementation(BACKEND)
 
     def detach(self) -> None:
@@ -133,11 +132,11 @@ class Attached:
     def _is_on_our_back_end(self) -> bool:
         modules = (self.model.get_submodule(layer.path) for layer in self.layers)
         configs = (getattr(module, "config", self.model.config) for module in modules)
-        return all(config._attn_implementation == BACKEND for config in configs)
+        return all(hf.backend_of(config) == BACKEND for config in configs)
 
     def _restore_back_ends(self) -> None:
         for part, implementation in zip(self._parts, self._before, strict=True):
-            part.config._attn_implementation = implementation
+            hf.set_backend(part.config, implementation)
 
 
 def parse_name(name: str) -> tuple[int, int]:

@@ -10,11 +10,11 @@ from torch.nn.functional import pad
 
 from attnhead_ext.analysis._model import Attached
 from attnhead_ext.analysis._scan import text_inputs
-from attnhead_ext.hf._layer import Layer
-from attnhead_ext.ops._pattern import chosen_pattern
+from attnhead_ext.autograd import chosen_pattern
+from attnhead_ext.hf import Layer
 
 if TYPE_CHECKING:
-    from attnhead_ext.hf._call import Call
+    from attnhead_ext.hf import Call
 
 _MOST_CELLS, _MOST_LABELS = 256, 64  # along each side
 
@@ -32,7 +32,7 @@ def pooled_pattern(attached: Attached, name: str, tokens: Tensor) -> tuple[Tenso
         if layer.index != index:
             return
         for first in range(0, count, pool):
-            rows = chosen_pattern(call.problem(), [place], slice(first, first + pool))[0, 0]
+            rows = chosen_pattern(call.problem(), [place], range(count)[first : first + pool])[0, 0]
             cells.append(pad(rows.float().mean(0), (0, -count % pool)).view(-1, pool).sum(1))
 
     attached.observe(text_inputs(attached, tokens), hook)

@@ -5,9 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from attnhead_ext.analysis._model import Attached, Names
-from attnhead_ext.hf._families import Block, is_transposed
-from attnhead_ext.hf._layer import ATTRIBUTE, BACKEND, HEAD_COUNTS
-from attnhead_ext.nn._slices import keep_heads
+from attnhead_ext.hf import ATTRIBUTE, BACKEND, HEAD_COUNTS, Block, backend_of, is_transposed
+from attnhead_ext.nn import keep_heads
 
 
 def prune(attached: Attached, names: Names) -> None:
@@ -76,5 +75,5 @@ class _EmptyProjection(nn.Module):
 def _require_our_back_end(attention: Any, _: object) -> None:
     """Another would share the KV heads out evenly, and be wrong without a word."""
     is_uneven = getattr(attention, ATTRIBUTE).kv_of_head is not None
-    if is_uneven and attention.config._attn_implementation != BACKEND:
+    if is_uneven and backend_of(attention.config) != BACKEND:
         raise RuntimeError(f"pruning has left uneven groups of heads, which need {BACKEND!r}")

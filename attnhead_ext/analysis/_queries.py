@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from attnhead_ext.hf._layer import Layer
-from attnhead_ext.ops._indexing import is_free_to_read
-from attnhead_ext.ops._statistics import HeadStats, statistics
+from attnhead_ext.autograd import is_free_to_read, statistics
+from attnhead_ext.hf import Layer
+from attnhead_ext.spec import HeadStats
 
 if TYPE_CHECKING:
-    from attnhead_ext.hf._call import Call
+    from attnhead_ext.hf import Call
 
 _HIDING_BIAS = -1000  # a float mask below this is meant to hide
 

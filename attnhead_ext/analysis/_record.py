@@ -10,13 +10,12 @@ from torch import Tensor
 from attnhead_ext.analysis._model import Attached, Names
 from attnhead_ext.analysis._queries import Queries, QueryFinder, measure
 from attnhead_ext.analysis._tables import Scores
-from attnhead_ext.hf._layer import Layer
-from attnhead_ext.ops import _options
-from attnhead_ext.ops._pattern import chosen_pattern
-from attnhead_ext.ops._statistics import HeadStats, wanted_names
+from attnhead_ext.autograd import chosen_pattern
+from attnhead_ext.hf import Layer
+from attnhead_ext.spec import HeadStats, checked_integers, wanted_statistics
 
 if TYPE_CHECKING:
-    from attnhead_ext.hf._call import Call
+    from attnhead_ext.hf import Call
 
 _MEANS = ("entropy", "max_logit", "target_mass")
 
@@ -45,7 +44,7 @@ class Recording:
         targets: Tensor | None,
     ) -> None:
         if targets is not None:
-            targets = _options.integers("targets", targets, targets).long()
+            targets = checked_integers("targets", targets, targets).long()
             targets = targets.to(attached.model.device)
             if targets.ndim not in (1, 2):
                 raise ValueError(
@@ -57,7 +56,7 @@ class Recording:
             attached.by_layer(patterns),
             targets,
         )
-        self._wanted = wanted_names(stats, targets is not None)
+        self._wanted = wanted_statistics(stats, targets is not None)
         self._heads = [layer.heads for layer in attached.layers]
         self._find_queries = QueryFinder()
         self._steps: dict[int, list[_Step]] = {}

@@ -8,11 +8,11 @@ from torch import Tensor
 from attnhead_ext.analysis._model import Attached
 from attnhead_ext.analysis._queries import QueryFinder, measure
 from attnhead_ext.analysis._tables import Scores
-from attnhead_ext.hf._layer import Layer
-from attnhead_ext.nn._head import require_sizes
+from attnhead_ext.hf import Layer
+from attnhead_ext.spec import require_sizes
 
 if TYPE_CHECKING:
-    from attnhead_ext.hf._call import Call
+    from attnhead_ext.hf import Call
 
 _LENGTH, _TOKEN_RANGE = 50, (1000, 10000)
 

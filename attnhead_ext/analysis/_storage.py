@@ -9,8 +9,7 @@ from typing import Any
 from attnhead_ext import hf
 from attnhead_ext.analysis._model import Attached
 from attnhead_ext.analysis._prune import keep_only
-from attnhead_ext.hf._families import Block, family_of
-from attnhead_ext.hf._layer import find_layers
+from attnhead_ext.hf import Block, family_of, find_layers
 
 MANIFEST, _FORMAT = "attnhead.json", 1
 # Part of the weights' file name, so that transformers alone finds none and raises.

@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from attnhead_ext._extras import require
 from attnhead_ext.analysis._model import parse_name
+from attnhead_ext.autograd import torch_internals
 
 _LISTED = 5  # heads for each score
 
@@ -20,7 +20,7 @@ class HeadTable(Tensor):
     Operations on it give plain tensors.
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch_internals.no_subclass_handler
 
     title: str
     note: str

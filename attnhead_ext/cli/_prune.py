@@ -11,8 +11,7 @@ from rich.table import Column, Table
 
 from attnhead_ext._extras import require
 from attnhead_ext._timing import time_interleaved
-from attnhead_ext.analysis._heads import attach
-from attnhead_ext.analysis._storage import require_unused
+from attnhead_ext.analysis import attach, require_unused
 from attnhead_ext.cli import _session
 from attnhead_ext.cli._examples import read_examples
 from attnhead_ext.cli._task import Batch, Task

@@ -3,10 +3,7 @@
 import json
 from pathlib import Path
 
-from attnhead_ext.analysis._heads import attach
-from attnhead_ext.analysis._report import report
-from attnhead_ext.analysis._scan import repeated_tokens
-from attnhead_ext.analysis._tables import rows_of
+from attnhead_ext.analysis import attach, repeated_tokens, report, rows_of
 from attnhead_ext.cli import _session
 
 TEXT = (

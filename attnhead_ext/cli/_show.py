@@ -3,10 +3,7 @@
 from pathlib import Path
 
 from attnhead_ext._extras import require
-from attnhead_ext.analysis import _picture
-from attnhead_ext.analysis._heads import attach
-from attnhead_ext.analysis._model import parse_name
-from attnhead_ext.analysis._scan import most_tokens
+from attnhead_ext.analysis import attach, draw, most_tokens, parse_name, pooled_pattern
 from attnhead_ext.cli import _session
 
 
@@ -24,5 +21,5 @@ def show(name: str, device: str, head: str, text: str, output: Path) -> None:
             f"--text has {len(labels):,} tokens, and {name} takes {most_tokens(model):,}"
         )
     with _session.status("drawing"):
-        cells, pool = _picture.pooled_pattern(attach(model)._attached, head, tokens)
-        _picture.draw(cells, pool, labels, f"{name}, head {head}", output)
+        cells, pool = pooled_pattern(attach(model)._attached, head, tokens)
+        draw(cells, pool, labels, f"{name}, head {head}", output)

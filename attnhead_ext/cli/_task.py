@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from attnhead_ext.analysis._importance import IGNORED, example_losses, predicts_next_token
-from attnhead_ext.analysis._scan import most_tokens
+from attnhead_ext.analysis import IGNORED, example_losses, most_tokens, predicts_next_token
 from attnhead_ext.cli._examples import Examples
 
 Batch = dict[str, Tensor]

@@ -4,13 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.utils import output_capturing
 
+from attnhead_ext import autograd, spec
 from attnhead_ext.hf import _call, _mask
 from attnhead_ext.hf._layer import ATTRIBUTE, BACKEND, Layer
-from attnhead_ext.ops import _dense
-from attnhead_ext.ops._attention_function import attend
-from attnhead_ext.ops._indexing import select
+from attnhead_ext.hf._transformers_internals import collected_outputs
 
 
 def register() -> None:
@@ -24,8 +22,9 @@ def attention(
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
-    *numbers: Any,
-    **options: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **options: Any,  # whatever the model hands down
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the output, [batch, queries, heads, dim], and the patterns if they are wanted."""
     layer: Layer | None = getattr(module, ATTRIBUTE, None)
@@ -35,8 +34,8 @@ def attention(
         patterns = query.new_zeros(batch, 0, queries, key.shape[-2]) if shows_patterns else None
         return query.new_zeros(batch, queries, 1, value.shape[-1]), patterns
     if layer is not None and layer.kv_of_head is not None:
-        key, value = (select(x, 1, layer.kv_of_head) for x in (key, value))
-    call = _call.checked(module, query, key, value, attention_mask, *numbers, **options)
+        key, value = (spec.select(x, 1, layer.kv_of_head) for x in (key, value))
+    call = _call.checked(module, query, key, value, attention_mask, dropout, scaling, **options)
     out, patterns = _run(call, shows_patterns)
     for hook in () if layer is None else layer.hooks:
         assert layer is not None
@@ -52,9 +51,9 @@ def attention(
 
 def _run(call: _call.Call, shows_patterns: bool) -> tuple[Tensor, Tensor | None]:
     if shows_patterns:
-        out, patterns = _dense.attend(call.problem(may_pack=False))
+        out, patterns = autograd.attend_densely(call.problem(may_pack=False))
         return out.transpose(1, 2).contiguous(), patterns
-    out, _ = attend(call.problem(), needs_lse=False)
+    out, _ = autograd.attend(call.problem(), needs_lse=False)
     if out.ndim == 3:
         return out.transpose(0, 1).unflatten(0, (len(call.q), call.q.shape[2])), None
     return out.transpose(1, 2), None
@@ -62,5 +61,4 @@ def _run(call: _call.Call, shows_patterns: bool) -> tuple[Tensor, Tensor | None]
 
 def _patterns_are_collected() -> bool:
     """Some models do not pass `output_attentions` on, and it may come from their configuration."""
-    collected = output_capturing._active_collector.get()
-    return bool(collected) and any(name.endswith("attentions") for name in collected)
+    return any(name.endswith("attentions") for name in collected_outputs())

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from attnhead_ext import autograd, kernels, spec
+from attnhead_ext.functional import checked_inputs
 from attnhead_ext.hf._mask import Mask, Visible
-from attnhead_ext.ops import _arguments, _backend, _masks, _options, _packed
-from attnhead_ext.ops._problem import Problem
+from attnhead_ext.spec import Problem
 
 # Models hand these down with the rest of their arguments, and they are not for attention.
 _NOT_FOR_ATTENTION = frozenset(
@@ -20,7 +21,6 @@ _NOT_FOR_ATTENTION = frozenset(
     """.split()  # noqa: SIM905
 )
 _LARGEST_MASK = 1 << 28  # in bytes: one row of 16,384 tokens
-_LARGEST_FUSED_DIM = 256
 
 
 @dataclass(slots=True)
@@ -42,16 +42,24 @@ class Call:
         q, k, v, visible = self.q, self.k, self.v, self.visible
         mask, spans = visible.mask, (None, None)
         if self.bias is not None:
-            mask = _masks.both(mask, self.bias)
+            mask = spec.both_masks(mask, self.bias)
         if visible.offsets is not None and may_pack and mask is None and self._packs():
             q, k, v = (x.transpose(0, 1).flatten(1, 2) for x in (q, k, v))
-            spans = _packed.spans(*visible.offsets, q)  # type: ignore[assignment]
+            spans = spec.checked_spans(*visible.offsets, q)  # type: ignore[assignment]
         elif visible.offsets is not None:
-            mask = _masks.both(mask, self._same_sequence(*visible.offsets))
-        mask = _masks.checked("attention_mask", mask, ("query", q), k.shape[-2])
-        options = (visible.causal, self.scale, self.dropout_p, visible.window, 0, self.softcap)
-        return _options.problem(
-            *(q, k, v, mask, *options, None, self.sinks),
+            mask = spec.both_masks(mask, self._same_sequence(*visible.offsets))
+        mask = spec.checked_mask("attention_mask", mask, ("query", q), k.shape[-2])
+        return spec.describe(
+            q,
+            k,
+            v,
+            mask,
+            causal=visible.causal,
+            scale=self.scale,
+            dropout_p=self.dropout_p,
+            window=visible.window,
+            softcap=self.softcap,
+            sinks=self.sinks,
             kv_lengths=visible.kv_lengths,
             spans=spans,
             tokens_first=True,
@@ -60,12 +68,15 @@ class Call:
     def _packs(self) -> bool:
         """Whether packed sequences go to the kernels as offsets. A mask is the other way."""
         assert self.visible.offsets is not None
-        (batch, _, queries, dim), keys = self.q.shape, self.k.shape[-2]
-        if _backend.is_on_host(self.q) or batch * queries * keys > _LARGEST_MASK:
+        (batch, _, queries, _), keys = self.q.shape, self.k.shape[-2]
+        if kernels.is_on_host(self.q) or batch * queries * keys > _LARGEST_MASK:
             return True
         # The staged kernels make the host wait for offsets, and the fused ones spend a tile on
         # each sequence, even an empty one.
-        is_fused = self.q.element_size() == 2 and max(dim, self.v.shape[-1]) <= _LARGEST_FUSED_DIM
+        if autograd.is_ordinary((self.q,)):
+            is_fused = kernels.on_device(kernels.may_run_fused, self.q, self.q, self.v)
+        else:
+            is_fused = kernels.may_run_fused(None, self.q, self.v)
         return is_fused and len(self.visible.offsets[0]) <= batch * queries
 
     def _same_sequence(self, q_offsets: Tensor, kv_offsets: Tensor) -> Tensor:
@@ -101,13 +112,14 @@ def checked(
                 f"{type(module).__name__} passed {name}, which the attnhead back end does not "
                 f"implement{hint}"
             )
-    q, k, v = _arguments.prepare_inputs(("query", query), ("key", key), ("value", value))
-    _arguments.require_attention_shapes(("query", "key", "value"), q, k, v)
+    q, k, v, _ = checked_inputs(
+        ("query", "key", "value", "attention_mask"), query, key, value, None
+    )
     if isinstance(attention_mask, Mask):
         visible = attention_mask.visible
         if visible.causal or visible.window:
             keys = attention_mask.shape[-1]
-            _arguments.require_same_size("tokens", "key", k.shape[-2], "attention_mask", keys)
+            spec.require_same_size("tokens", "key", k.shape[-2], "attention_mask", keys)
         if not q.is_cpu and attention_mask.device != q.device:
             visible = visible.to(q.device)
     elif attention_mask is not None:  # the caller's own, which says everything

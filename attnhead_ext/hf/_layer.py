@@ -1,11 +1,13 @@
 """What we keep about one attention module of a model. The back end finds it on the module."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
+from torch import Tensor
+
+from attnhead_ext._extras import require
+from attnhead_ext.hf._transformers_internals import calls_a_backend
 
 if TYPE_CHECKING:
     from attnhead_ext.hf._call import Call
@@ -16,6 +18,14 @@ HEAD_COUNTS = ("num_heads", "n_heads", "num_attention_heads")  # what modules ca
 
 # Gets the heads' outputs, [batch, queries, heads, dim], and may return others in their place.
 Hook = Callable[["Layer", "Call", Tensor], Tensor | None]
+
+
+def register() -> None:
+    """Lets transformers' models take `attn_implementation="attnhead"`."""
+    require("hf", "transformers")
+    from attnhead_ext.hf import _backend
+
+    _backend.register()
 
 
 @dataclass(eq=False)
@@ -32,12 +42,16 @@ class Layer:
     def is_pruned(self) -> bool:
         return len(self.heads) != self.built
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        register()  # a pickled model may be opened in a process that has not attached any
+        vars(self).update(state)
+
 
 def find_layers(model: Any) -> list[Layer]:
     """One for each module that calls transformers' attention back end. Pruned ones have theirs."""
     layers: list[Layer] = []
     for path, module in model.named_modules():
-        if not _calls_a_back_end(module):
+        if not calls_a_backend(module):
             continue
         owners = (module, getattr(module, "config", model.config))
         counts = (getattr(owner, name, None) for owner in owners for name in HEAD_COUNTS)
@@ -49,8 +63,3 @@ def find_layers(model: Any) -> list[Layer]:
         layer.index, layer.path = len(layers), path
         layers.append(layer)
     return layers
-
-
-def _calls_a_back_end(module: nn.Module) -> bool:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names

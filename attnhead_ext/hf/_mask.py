@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
-from attnhead_ext.ops._indexing import is_free_to_read
+from attnhead_ext.autograd import is_free_to_read, torch_internals
+from attnhead_ext.hf._transformers_internals import origin_of
 
 _CAN_TRACE_CLOSURES = torch.__version__ >= "2.14"  # which torch compares as a version
 _READS_NO_ELEMENT = frozenset(
@@ -33,7 +33,7 @@ class Visible:
     first_key: int = 0  # its place in the sequence, which a sliding cache moves on
 
     def to(self, device: torch.device) -> "Visible":
-        return replace(self, **tree_map_only(Tensor, lambda x: x.to(device), vars(self)))
+        return replace(self, **torch_internals.map_only(Tensor, lambda x: x.to(device), vars(self)))
 
 
 class Mask(Tensor):
@@ -49,7 +49,7 @@ class Mask(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Apart, because torch 2.11 cannot trace a getter's name.
         if func == Tensor.shape.__get__:  # type: ignore[attr-defined]
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch_internals.without_subclass_handlers():
                 return args[0].shape
         name, kwargs = func.__name__, kwargs or {}
         if name == "__get__" and func.__self__.__name__ in ("T", "mT", "data"):
@@ -57,14 +57,14 @@ class Mask(Tensor):
         if args and isinstance(mask := args[0], Mask):
             if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
                 raise NotImplementedError("this model edits its mask in place; use eager or sdpa")
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch_internals.without_subclass_handlers():
                 if name in _READS_NO_ELEMENT:
                     return func(*args, **kwargs)
                 if name in ("contiguous", "detach", "to"):
                     like = func(mask.new_empty(0), *args[1:], **kwargs)
                     if like.is_floating_point():
                         return _standing_for(mask.visible, mask.dense, mask.shape, like)
-        args, kwargs = tree_map_only(Mask, _built, (args, kwargs))
+        args, kwargs = torch_internals.map_only(Mask, _built, (args, kwargs))
         return func(*args, **kwargs)
 
 
@@ -133,21 +133,17 @@ def _with_rule(visible: Visible, rule: Any) -> Visible | None:
         return visible
     if torch.compiler.is_compiling() and not _CAN_TRACE_CLOSURES:
         return None
-    if getattr(rule, "__module__", None) != masking_utils.__name__ or not rule.__closure__:
-        return None
-    cells = zip(rule.__code__.co_freevars, rule.__closure__, strict=True)
-    given = {name: cell.cell_contents for name, cell in cells}
-    maker, size = rule.__qualname__.split(".")[0], given.get("sliding_window", -1)
+    maker, given = origin_of(rule)
     if maker == "and_masks":
-        return _with_rules(visible, *given["mask_functions"])
-    if maker == "sliding_window_overlay" and visible.window is None and size >= 1:
-        return replace(visible, window=(size - 1, -1))
-    if maker == "sliding_window_bidirectional_overlay" and visible.window is None and size >= 0:
-        return replace(visible, window=(size, size))
+        return _with_rules(visible, *given)
+    if maker == "sliding_window_overlay" and visible.window is None and given >= 1:
+        return replace(visible, window=(given - 1, -1))
+    if maker == "sliding_window_bidirectional_overlay" and visible.window is None and given >= 0:
+        return replace(visible, window=(given, given))
     if maker == "remap_positions_for_packed_sequence":  # distances in a sequence stay the same
-        return _with_rule(visible, given["mask_function"])
+        return _with_rule(visible, given)
     if maker == "packed_sequence_mask_function":
-        offsets = _offsets(given["packed_sequence_mask"])
+        offsets = _offsets(given)
         return replace(visible, offsets=(offsets, offsets))
     return None
 

@@ -5,10 +5,9 @@ import math
 import torch
 from torch import Tensor, nn
 
-from attnhead_ext.ops import _arguments
-from attnhead_ext.ops._attention import attention
-from attnhead_ext.ops._backend import MAX_HEAD_DIM
-from attnhead_ext.ops._stages import masked_softmax, qk_scores
+from attnhead_ext import spec
+from attnhead_ext.functional import attention, masked_softmax, qk_scores
+from attnhead_ext.spec import MAX_HEAD_DIM
 
 
 class AttentionHead(nn.Module):
@@ -20,10 +19,10 @@ class AttentionHead(nn.Module):
 
     def __init__(self, d_model: int, d_head: int, causal: bool = False, bias: bool = False) -> None:
         super().__init__()
-        require_sizes(d_model=d_model, d_head=d_head)
+        spec.require_sizes(d_model=d_model, d_head=d_head)
         if d_head > MAX_HEAD_DIM:
             raise ValueError(f"d_head is {d_head}, and the limit is {MAX_HEAD_DIM}")
-        _arguments.require_flag("causal", causal)
+        spec.require_flag("causal", causal)
         self.d_model, self.d_head, self.causal = d_model, d_head, causal
         self.W_Q, self.W_K, self.W_V = (nn.Parameter(torch.empty(d_model, d_head)) for _ in "QKV")
         self.b_Q, self.b_K, self.b_V = (
@@ -54,17 +53,9 @@ class AttentionHead(nn.Module):
         return f"{self.d_model}, {self.d_head}, causal={self.causal}, bias={self.b_Q is not None}"
 
     def _queries_and_keys(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        _arguments.prepare_inputs(("the head", self.W_Q), ("x", x))
-        _arguments.require_same_size("features", "x", x.shape[-1], "d_model", self.d_model)
+        spec.prepare_inputs(("the head", self.W_Q), ("x", x))
+        spec.require_same_size("features", "x", x.shape[-1], "d_model", self.d_model)
         return _project(x, self.W_Q, self.b_Q), _project(x, self.W_K, self.b_K)
-
-
-def require_sizes(**sizes: int) -> None:
-    for name, size in sizes.items():
-        if not hasattr(size, "__index__"):
-            raise TypeError(f"{name} is a {type(size).__name__}, and must be an integer")
-        if size < 1:
-            raise ValueError(f"{name} is {size}, and must be at least 1")
 
 
 def _project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -7,20 +7,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from attnhead_ext import _dropout
+from attnhead_ext import _dropout, autograd, spec
+from attnhead_ext.functional import checked_inputs
 from attnhead_ext.nn import _torch_arguments
-from attnhead_ext.nn._head import AttentionHead, require_sizes
+from attnhead_ext.nn._head import AttentionHead
 from attnhead_ext.nn._low_rank import LowRank
 from attnhead_ext.nn._slices import keep_heads
-from attnhead_ext.ops import _arguments, _dense, _masks, _options
-from attnhead_ext.ops._attention_function import attend
-from attnhead_ext.ops._indexing import select
-from attnhead_ext.ops._problem import Problem
+from attnhead_ext.spec import Problem
 
 _KEPT_HEADS = "kept_heads"  # in the state_dict of a pruned module
 
 
-class MultiheadAttention(nn.MultiheadAttention):
+class MultiheadAttention(autograd.torch_internals.WithOwnState, nn.MultiheadAttention):
     """Takes torch's arguments and state_dict. A head keeps its number when others are pruned."""
 
     gates: nn.Parameter | None
@@ -39,12 +37,12 @@ class MultiheadAttention(nn.MultiheadAttention):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        require_sizes(embed_dim=embed_dim, num_heads=num_heads)
+        spec.require_sizes(embed_dim=embed_dim, num_heads=num_heads)
         if embed_dim % num_heads != 0:
             raise ValueError(f"num_heads is {num_heads}, and must divide embed_dim's {embed_dim}")
-        _arguments.require_head_dim("each head", embed_dim // num_heads)
+        spec.require_head_dim("each head", embed_dim // num_heads)
         options = (bias, add_bias_kv, add_zero_attn, kdim, vdim, batch_first, device, dtype)
-        super().__init__(embed_dim, num_heads, _options.rate("dropout", dropout), *options)
+        super().__init__(embed_dim, num_heads, spec.checked_rate("dropout", dropout), *options)
         self._kept = tuple(range(num_heads))
         self.register_parameter("gates", None)
         self.register_forward_pre_hook(_stay_out_of_the_fast_path)
@@ -80,7 +78,7 @@ class MultiheadAttention(nn.MultiheadAttention):
 
     def patterns(self, query: Tensor, key: Tensor, value: Tensor, **masks: Any) -> Tensor:
         """[batch, heads, queries, keys]. `masks` are key_padding_mask, attn_mask and is_causal."""
-        pattern = _dense.pattern(problem := self._problem(query, key, value, **masks))
+        pattern = autograd.dense_pattern(problem := self._problem(query, key, value, **masks))
         return (pattern if query.ndim == 3 else pattern[0]).to(problem.q.dtype)
 
     def contributions(self, query: Tensor, key: Tensor, value: Tensor, **masks: Any) -> Tensor:
@@ -90,7 +88,7 @@ class MultiheadAttention(nn.MultiheadAttention):
 
     def head(self, number: int, causal: bool = False) -> AttentionHead:
         """A copy of one head, without its gate."""
-        if not self._qkv_same_embed_dim or self.bias_k is not None or self.add_zero_attn:
+        if self.in_proj_weight is None or self.bias_k is not None or self.add_zero_attn:
             raise ValueError("an AttentionHead has no kdim, vdim, add_bias_kv or add_zero_attn")
         index = self._index(number)
         tensors = {f"W_{name}": x[index] for name, x in zip("QKV", self._W_QKV(), strict=True)}
@@ -145,7 +143,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         return self._kept.index(number)
 
     def _in_weights(self) -> tuple[Tensor, ...]:
-        if self._qkv_same_embed_dim:
+        if self.in_proj_weight is not None:
             return self.in_proj_weight.tensor_split(3)
         return self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
 
@@ -159,7 +157,7 @@ class MultiheadAttention(nn.MultiheadAttention):
     def _projected(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         """Q, K and V, each [batch, heads, tokens, head_dim]."""
         inputs, bias = _torch_arguments.batch_first(self, query, key, value), self.in_proj_bias
-        if self._qkv_same_embed_dim and query is key and key is value:
+        if self.in_proj_weight is not None and query is key and key is value:
             q, k, v = linear(inputs[0], self.in_proj_weight, bias).tensor_split(3, -1)
         else:
             biases = [None] * 3 if bias is None else bias.tensor_split(3)
@@ -181,32 +179,32 @@ class MultiheadAttention(nn.MultiheadAttention):
         is_causal: bool = False,
     ) -> Problem:
         q, k, v = self._projected(query, key, value)
-        q, k, v = _arguments.prepare_inputs(("query", q), ("key", k), ("value", v))
+        q, k, v, _ = checked_inputs(("query", "key", "value", "attn_mask"), q, k, v, None)
         added = (self.bias_k is not None) + self.add_zero_attn
         keys, mask, causal = k.shape[-2] - added, None, bool(is_causal)
         if key_padding_mask is not None:
             mask = _torch_arguments.padding_mask(key_padding_mask, q, keys, query.ndim == 3)
         if attn_mask is not None:
             own = _torch_arguments.attention_mask(attn_mask, q, keys, self._kept, self._built_heads)
-            mask = _masks.both(mask, own)
+            mask = spec.both_masks(mask, own)
         if causal and added:  # the added keys come last, yet every query sees them
             earlier = q.new_ones(1, 1, q.shape[-2], keys, dtype=torch.bool).tril()
-            mask, causal = _masks.both(mask, earlier), False
+            mask, causal = spec.both_masks(mask, earlier), False
         mask = _torch_arguments.with_visible_keys(mask, added)
-        mask = _masks.checked("attn_mask", mask, ("query", q), k.shape[-2], follow_autocast=True)
-        problem = _options.problem(
-            q, k, v, mask, causal, None, 0.0, from_start=True, tokens_first=True
-        )
+        mask = spec.checked_mask("attn_mask", mask, ("query", q), k.shape[-2], follow_autocast=True)
+        problem = spec.describe(q, k, v, mask, causal=causal, from_start=True, tokens_first=True)
         if not (self.training and self.dropout):
             return problem
         # A head's dropout does not depend on which others are here, or on other ranks.
         seeds = _dropout.draw_seeds((len(q), self._built_heads), q.device)
-        seeds = seeds if self.num_heads == self._built_heads else select(seeds, 1, self._kept)
-        return problem._replace(dropout_p=_options.rate("dropout", self.dropout), seeds=seeds)
+        seeds = seeds if self.num_heads == self._built_heads else spec.select(seeds, 1, self._kept)
+        return problem._replace(dropout_p=spec.checked_rate("dropout", self.dropout), seeds=seeds)
 
     def _attend(self, problem: Problem, need_weights: bool) -> tuple[Tensor, Tensor | None]:
         """The gated outputs, [batch, queries, heads, head_dim], and the patterns."""
-        out, weights = _dense.attend(problem) if need_weights else attend(problem, False)
+        out, weights = (
+            autograd.attend_densely(problem) if need_weights else autograd.attend(problem, False)
+        )
         out = out.transpose(1, 2)
         return out if self.gates is None else out * self.gates[:, None].to(out.dtype), weights
 
@@ -234,16 +232,17 @@ class MultiheadAttention(nn.MultiheadAttention):
         rows = [sequence[:length] for sequence, length in zip(out, lengths, strict=True)]
         return torch.nested.as_nested_tensor(rows, layout=nested.layout), weights
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+    def _add_own_state(self, state: dict[str, Tensor], prefix: str) -> None:
         if self.num_heads != self._built_heads:
-            destination[prefix + _KEPT_HEADS] = torch.tensor(self._kept, dtype=torch.long)
+            state[prefix + _KEPT_HEADS] = torch.tensor(self._kept, dtype=torch.long)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
-        """Takes on the state's pruning and gates. `state` is torch's copy."""
-        kept = state.pop(prefix + _KEPT_HEADS, None)
-        if kept is not None:
-            kept, mix = kept.tolist(), state.get(prefix + "out_proj.weight")
+    def _take_own_state(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Takes on the state's pruning and gates."""
+        if prefix + _KEPT_HEADS in state:
+            kept, mix = (
+                state.pop(prefix + _KEPT_HEADS).tolist(),
+                state.get(prefix + "out_proj.weight"),
+            )
             fits = mix is not None and mix.shape == (self.embed_dim, len(kept) * self.head_dim)
             if not fits or kept != [number for number in self._kept if number in kept]:
                 raise ValueError(
@@ -253,7 +252,6 @@ class MultiheadAttention(nn.MultiheadAttention):
             self.prune(set(self._kept) - set(kept))
         if prefix + "gates" in state:
             self.add_gates()
-        super()._load_from_state_dict(state, prefix, *others)
 
 
 def _stay_out_of_the_fast_path(*_: Any) -> None:

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from attnhead_ext.ops import _arguments, _masks
-from attnhead_ext.ops._indexing import select
+from attnhead_ext import spec
 
 
 def batch_first(
@@ -16,18 +15,18 @@ def batch_first(
     named = {"query": query, "key": key, "value": value}
     widths = {"embed_dim": module.embed_dim, "kdim": module.kdim, "vdim": module.vdim}
     for (name, x), width in zip(named.items(), widths.items(), strict=True):
-        _arguments.require_tensor(name, x)
+        spec.require_tensor(name, x)
         if x.ndim not in (2, 3):
             raise ValueError(f"{name} has shape {list(x.shape)}, and must have 2 or 3 dimensions")
-        _arguments.require_same_size("dimensions", name, x.ndim, "query", query.ndim)
-        _arguments.require_same_size("features", name, x.shape[-1], *width)
+        spec.require_same_size("dimensions", name, x.ndim, "query", query.ndim)
+        spec.require_same_size("features", name, x.shape[-1], *width)
     views = [
         x[None] if x.ndim == 2 else x if module.batch_first else x.transpose(0, 1)
         for x in named.values()
     ]
     for name, x in zip(named, views, strict=True):
-        _arguments.require_same_size("sequences", name, x.shape[0], "query", views[0].shape[0])
-    _arguments.require_same_size("tokens", "value", views[2].shape[1], "key", views[1].shape[1])
+        spec.require_same_size("sequences", name, x.shape[0], "query", views[0].shape[0])
+    spec.require_same_size("tokens", "value", views[2].shape[1], "key", views[1].shape[1])
     return views
 
 
@@ -48,7 +47,7 @@ def attention_mask(mask: Tensor, q: Tensor, keys: int, kept: Sequence[int], buil
         return mask[None, None]
     if mask.shape[0] == batch * heads:
         return mask.view(batch, heads, queries, keys)
-    return select(mask.view(batch, built, queries, keys), 1, kept)
+    return spec.select(mask.view(batch, built, queries, keys), 1, kept)
 
 
 def with_visible_keys(mask: Tensor | None, count: int) -> Tensor | None:
@@ -65,9 +64,10 @@ def padded(nested: Tensor) -> tuple[Tensor, list[int]]:
 
 
 def _checked(name: str, mask: Tensor, shapes: Sequence[tuple[int, ...]], q: Tensor) -> Tensor:
-    """In torch's masks True means blocked, and in ours attend."""
-    _masks.require_mask(name, mask, ("query", q))
+    """In this module's masks True means blocked, and in ours and torch's bias objects attend."""
+    blocks = spec.causal_limit(mask) is None
+    mask = spec.dense_mask(name, mask, ("query", q))
     if not any(mask.shape == shape for shape in shapes):
         allowed = " or ".join(str(list(shape)) for shape in shapes)
         raise ValueError(f"{name} has shape {list(mask.shape)}, and must have {allowed}")
-    return ~mask if mask.dtype == torch.bool else mask
+    return ~mask if blocks and mask.dtype == torch.bool else mask

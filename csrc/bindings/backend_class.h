@@ -13,7 +13,6 @@ pybind11::class_<Backend> bind_backend(pybind11::module_& module, const char* na
       .def("product", &product<Backend>)
       .def("softmax", &softmax<Backend>)
       .def("softmax_backward", &softmax_backward<Backend>)
-      .def("summarize_mask", &summarize_mask<Backend>)
       .def("attention", &attention<Backend>)
       .def("decode", &decode<Backend>)
       .def("attention_backward", &attention_backward<Backend>)

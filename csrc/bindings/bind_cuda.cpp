@@ -11,12 +11,16 @@ bool runs_on(const cuda::Backend& backend, DLDevice device) {
 }
 
 void bind_cuda(pybind11::module_& module) {
-  auto backend = bind_backend<cuda::Backend>(module, "Cuda");
-  pybind11::enum_<LiveCells>(backend, "LiveCells", pybind11::module_local())
+  auto cuda_class = bind_backend<cuda::Backend>(module, "Cuda");
+  pybind11::enum_<LiveCells>(cuda_class, "LiveCells", pybind11::module_local())
       .value("of_out", LiveCells::kOfOut)
       .value("of_left", LiveCells::kOfLeft)
       .value("of_left_transposed", LiveCells::kOfLeftTransposed);
-  backend.def(pybind11::init<int, uintptr_t>())
+  cuda_class.def(pybind11::init<int, uintptr_t>())
+      .def("summarize_mask",
+           [](const cuda::Backend& backend, Handle mask, Handle summary) {
+             summarize(backend, describe(mask), describe(summary));
+           })
       .def("hopper_attention", &attention<cuda::Backend, cuda::OnHopper<AttentionParams>>)
       .def("hopper_attention_backward",
            &attention_backward<cuda::Backend, cuda::OnHopper<AttentionBackwardParams>>)

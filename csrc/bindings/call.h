@@ -7,50 +7,56 @@
 
 namespace attnhead::bindings {
 
-using Handle = pybind11::handle;
-
 // Whether `device` is where the back end's kernels run. Defined beside each back end's binding.
 template <typename Backend>
 bool runs_on(const Backend& backend, DLDevice device);
 
 class Call {
  public:
-  Call() { arguments_.reserve(24); }
+  Call() { arguments_.reserve(12); }  // malloc is much quicker up to 1 KiB
 
-  Argument optional(const char* name, Handle handle, Tensor& tensor, Dims dims = Dims::kMatrices) {
-    const Argument argument(name, handle, tensor, dims);
+  Argument add(const char* name, const DLTensor* source, Tensor& tensor,
+               Dims dims = Dims::kMatrices) {
+    const Argument argument(name, source, tensor, dims);
     if (tensor.present()) arguments_.push_back(argument);
     return argument;
   }
 
-  Argument required(const char* name, Handle handle, Tensor& tensor, Dims dims = Dims::kMatrices) {
-    const Argument argument = optional(name, handle, tensor, dims);
+  // A tensor or None.
+  Argument optional(Named source, Tensor& tensor, Dims dims = Dims::kMatrices) {
+    if (source.value.is_none()) return add(source.name, nullptr, tensor, dims);
+    const DLTensor description = describe(source.value);
+    return add(source.name, &description, tensor, dims);
+  }
+
+  Argument required(Named source, Tensor& tensor, Dims dims = Dims::kMatrices) {
+    const Argument argument = optional(source, tensor, dims);
     argument.require(tensor.present(), "be a tensor");
     return argument;
   }
 
   // A required tensor of one of the four float dtypes.
-  Argument input(const char* name, Handle handle, Tensor& tensor) {
-    return required(name, handle, tensor)
+  Argument input(Named source, Tensor& tensor) {
+    return required(source, tensor)
         .require_dtype({DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64});
   }
 
   // A required tensor of a known shape and dtype.
-  void like(const char* name, Handle handle, Tensor& tensor, const Tensor& shape, DType dtype) {
-    required(name, handle, tensor)
+  void like(Named source, Tensor& tensor, const Tensor& shape, DType dtype) {
+    required(source, tensor)
         .require_shape(shape.heads, shape.rows, shape.columns)
         .require_dtype({dtype});
   }
 
   // An optional number for each of the rows of `per_query`.
-  void per_row(const char* name, Handle handle, Tensor& tensor, const Tensor& per_query) {
-    optional(name, handle, tensor, Dims::kHeadsAndRows)
+  void per_row(Named source, Tensor& tensor, const Tensor& per_query) {
+    optional(source, tensor, Dims::kHeadsAndRows)
         .require_shape(per_query.heads, per_query.rows)
         .require_dtype({arithmetic_dtype(per_query.dtype)});
   }
 
-  void mask(Handle handle, Tensor& tensor, const Tensor& per_query, int keys) {
-    optional("mask", handle, tensor)
+  void mask(Named source, Tensor& tensor, const Tensor& per_query, int keys) {
+    optional(source, tensor)
         .broadcast_to(per_query.heads, per_query.rows, keys)
         .require_dtype({DType::kBool, per_query.dtype, DType::kFloat32});
   }

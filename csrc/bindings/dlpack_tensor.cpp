@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 namespace attnhead::bindings {
-namespace {
 
 DType dtype_of(DLDataType type) {
   if (type.code == kDLFloat && type.bits == 32) return DType::kFloat32;
@@ -20,31 +20,40 @@ DType dtype_of(DLDataType type) {
 }
 
 // DLPack's table of C functions describes a tensor in a tenth of the time that a capsule takes.
-DLTensor described(pybind11::handle source) {
-  if (PyCapsule_IsValid(source.ptr(), "dltensor")) {
-    return static_cast<DLManagedTensor*>(PyCapsule_GetPointer(source.ptr(), "dltensor"))->dl_tensor;
-  }
-  static const pybind11::handle name = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
-  const auto* table = static_cast<const DLPackExchangeAPI*>(PyCapsule_GetPointer(
-      pybind11::type::handle_of(source).attr(name).ptr(), "dlpack_exchange_api"));
+static const DLPackExchangeAPI& exchange_table(Handle type) {
+  static Handle last_type;  // nearly always torch.Tensor
+  static const DLPackExchangeAPI* last_table;
+  if (type.is(last_type)) return *last_table;
+  const auto* table = static_cast<const DLPackExchangeAPI*>(
+      PyCapsule_GetPointer(type.attr("__dlpack_c_exchange_api__").ptr(), "dlpack_exchange_api"));
   if (!table) throw pybind11::error_already_set();
   if (table->header.version.major != DLPACK_MAJOR_VERSION) {
     throw std::runtime_error(
         "this torch has another major version of DLPack; rebuild attnhead_ext");
   }
+  last_table = table;
+  std::exchange(last_type, type.inc_ref()).dec_ref();
+  return *table;
+}
+
+DLTensor describe(Handle source) {
+  if (PyCapsule_CheckExact(source.ptr())) {
+    const void* managed = PyCapsule_GetPointer(source.ptr(), "dltensor");
+    if (!managed) throw pybind11::error_already_set();
+    return static_cast<const DLManagedTensor*>(managed)->dl_tensor;
+  }
   DLTensor tensor;
-  if (table->dltensor_from_py_object_no_sync(source.ptr(), &tensor) != 0) {
+  const DLPackExchangeAPI& table = exchange_table(pybind11::type::handle_of(source));
+  if (table.dltensor_from_py_object_no_sync(source.ptr(), &tensor) != 0) {
     throw pybind11::error_already_set();
   }
   return tensor;
 }
 
-}  // namespace
-
-Argument::Argument(const char* name, pybind11::handle source, Tensor& tensor, Dims dims)
+Argument::Argument(const char* name, const DLTensor* source, Tensor& tensor, Dims dims)
     : tensor(tensor), name_(name) {
-  if (source.is_none()) return;
-  source_ = described(source);
+  if (!source) return;
+  source_ = *source;
   tensor.dtype = dtype_of(source_.dtype);
   require(tensor.present(), "have a dtype that the kernels know");
 

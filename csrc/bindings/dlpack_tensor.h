@@ -3,22 +3,27 @@
 #pragma once
 
 #include <ATen/dlpack.h>
-#include <pybind11/pybind11.h>
 
 #include <initializer_list>
 
+#include "bindings/fields.h"
 #include "common/tensor.h"
 
 namespace attnhead::bindings {
 
+// Of a torch tensor or a DLPack capsule, which must outlive the result.
+DLTensor describe(Handle source);
+
+DType dtype_of(DLDataType type);  // kAbsent if the kernels do not know it
+
 // Which dimensions follow an argument's batch dimensions. The others have a size of 1.
 enum class Dims { kMatrices, kHeadsAndRows, kHeads, kRows, kNone };
 
-// A torch tensor, a DLPack capsule, or None. It is only borrowed, and must outlive this.
+// A tensor that a kernel will be given. It is only borrowed, and must outlive this.
 class Argument {
  public:
-  // Fills in `tensor`, as for a single batch.
-  Argument(const char* name, pybind11::handle source, Tensor& tensor, Dims dims);
+  // Fills in `tensor`, as for a single batch. With no `source` it stays absent.
+  Argument(const char* name, const DLTensor* source, Tensor& tensor, Dims dims);
 
   void require(bool condition, const char* requirement) const;
   void require_heads_dividing(int heads) const;

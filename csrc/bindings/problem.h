@@ -1,11 +1,29 @@
 // Reading what all the attention kernels share.
 #pragma once
 
-#include "bindings/call.h"
+#include "bindings/summary.h"
 
 namespace attnhead::bindings {
 
-// `fields` holds those of Problem, in order.
-void read_problem(Call& call, Problem& p, const pybind11::tuple& fields);
+// `problem` is a Problem of attnhead_ext/spec. A test holds this to reading all of its fields.
+void read_problem(Call& call, Problem& p, Fields problem, const Summary& summary);
+
+// A call of a kernel whose parameters start with a Problem.
+template <typename Backend, typename Params>
+class ProblemCall : public Call {
+ public:
+  ProblemCall(const Backend& backend, Handle problem, Handle mask_summary)
+      : backend_(backend), summary_(backend, Fields(problem)["mask"].value, mask_summary) {
+    read_problem(*this, p, Fields(problem), summary_);
+  }
+
+  void launch() const { Call::launch(backend_, p); }
+
+  Params p{};
+
+ private:
+  const Backend& backend_;
+  const Summary summary_;
+};
 
 }  // namespace attnhead::bindings

@@ -7,51 +7,48 @@
 
 namespace attnhead::bindings {
 
-// `tensors` is (left, right, out).
-inline void read_product(Call& call, ProductParams& p, const pybind11::tuple& tensors, double scale,
-                         bool accumulate) {
-  const Argument left = call.input("left", tensors[0], p.left);
-  const Argument right = call.required("right", tensors[1], p.right);
-  const Argument out = call.required("out", tensors[2], p.out);
+inline void read_product(Call& call, ProductParams& p, Handle left_operand, Handle right_operand,
+                         Handle result) {
+  const Argument left = call.input({"left", left_operand}, p.left);
+  const Argument right = call.required({"right", right_operand}, p.right);
+  const Argument out = call.required({"out", result}, p.out);
   const DType dtype = p.left.dtype, arithmetic = arithmetic_dtype(dtype);
   right.require_dtype({dtype}).require_shape(p.right.heads, p.left.columns, p.out.columns);
-  out.require_dtype({accumulate ? arithmetic : dtype, arithmetic});
+  out.require_dtype({p.accumulate ? arithmetic : dtype, arithmetic});
   out.require_shape(p.out.heads, p.left.rows, p.right.columns);
   p.heads = std::max({p.left.heads, p.right.heads, p.out.heads});
   for (const Argument& argument : {left, right, out}) argument.require_heads_dividing(p.heads);
-  p.scale = scale;
-  p.accumulate = accumulate;
 }
 
 template <typename Backend>
-void product(const Backend& backend, const pybind11::tuple& tensors, double scale) {
+void product(const Backend& backend, Handle left, Handle right, Handle out, double scale) {
   Call call;
   ProductParams p{};
-  read_product(call, p, tensors, scale, false);
+  p.scale = scale;
+  read_product(call, p, left, right, out);
   if (!is_empty(p.out)) call.launch(backend, p);
 }
 
-// `tensors` is (scores, mask, pattern).
 template <typename Backend>
-void softmax(const Backend& backend, const pybind11::tuple& tensors, bool causal) {
+void softmax(const Backend& backend, Handle scores, Handle mask, Handle pattern, bool causal) {
   Call call;
   SoftmaxParams p{};
-  call.input("scores", tensors[0], p.scores);
+  call.input({"scores", scores}, p.scores);
   const int queries = p.scores.rows, keys = p.scores.columns;
-  call.mask(tensors[1], p.mask, p.scores, keys);
-  call.like("pattern", tensors[2], p.pattern, p.scores, p.scores.dtype);
+  call.mask({"mask", mask}, p.mask, p.scores, keys);
+  call.like({"pattern", pattern}, p.pattern, p.scores, p.scores.dtype);
   p.visible = Visible::of(queries, keys, keys - queries, causal);
   if (!is_empty(p.pattern)) call.launch(backend, p);
 }
 
-// `tensors` is (pattern, grad_pattern, grad_scores).
 template <typename Backend>
-void softmax_backward(const Backend& backend, const pybind11::tuple& tensors) {
+void softmax_backward(const Backend& backend, Handle pattern, Handle grad_pattern,
+                      Handle grad_scores) {
   Call call;
   SoftmaxBackwardParams p{};
-  call.input("pattern", tensors[0], p.pattern);
-  call.like("grad_pattern", tensors[1], p.grad_pattern, p.pattern, p.pattern.dtype);
-  call.like("grad_scores", tensors[2], p.grad_scores, p.pattern, p.pattern.dtype);
+  call.input({"pattern", pattern}, p.pattern);
+  call.like({"grad_pattern", grad_pattern}, p.grad_pattern, p.pattern, p.pattern.dtype);
+  call.like({"grad_scores", grad_scores}, p.grad_scores, p.pattern, p.pattern.dtype);
   if (!is_empty(p.pattern)) call.launch(backend, p);
 }
 

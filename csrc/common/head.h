@@ -1,8 +1,8 @@
 // One head of one sequence, with every option resolved for it.
 #pragma once
 
+#include "common/kv_rows.h"
 #include "common/mask_summary.h"
-#include "common/sequence.h"
 
 namespace attnhead {
 
@@ -89,7 +89,8 @@ ATTNHEAD_INLINE A sink_of(const Problem& p, int64_t batch, int head) {
 
 template <typename A>
 struct Head : LiveTiles {
-  Matrix q, k, v;  // only the sequence's own rows
+  Matrix q;  // only the sequence's own rows
+  KvRows k, v;
   Matrix mask;
   Dropout dropout;
   A slope, sink;
@@ -97,8 +98,8 @@ struct Head : LiveTiles {
   ATTNHEAD_INLINE Head(const Problem& p, const Sequence& sequence, int head)
       : LiveTiles(p, sequence, {head, head + 1}),
         q(sequence.per_query(p.q, head)),
-        k(sequence.per_key(p.k, head / group_size(p))),
-        v(sequence.per_key(p.v, head / group_size(p))),
+        k(p.k, sequence, head / group_size(p)),
+        v(p.v, sequence, head / group_size(p)),
         mask(p.mask.matrix(sequence.batch, head)),
         dropout(p, sequence.batch, head),
         slope(value_or<A>(p.slopes, sequence.batch, head, 0)),

@@ -74,6 +74,18 @@ struct Problem {
   bool causal;
   bool from_start;  // query i sits at key i, and not the last query at the last key
   int left, right, keep_first;
+
+  // The numbers that the bindings copy from the Python fields of these names.
+  template <typename Visit>
+  void for_each_number(Visit visit) {
+    visit("scale", scale);
+    visit("softcap", softcap);
+    visit("causal", causal);
+    visit("from_start", from_start);
+    visit("left", left);
+    visit("right", right);
+    visit("keep_first", keep_first);
+  }
 };
 
 struct AttentionParams : Problem {
@@ -110,13 +122,13 @@ struct Statistics {
   Tensor counted;                          // absent, or bool [heads, queries]: those in key_mass
   Tensor entropy, max_logit, target_mass;  // A [heads, queries]
   Tensor argmax;                           // int64 [heads, queries]
-  Tensor key_mass;                         // zeroed A [heads, shares, keys]
+  Tensor key_mass;                         // zeroed A [heads, splits, keys]
 };
 
-// The CPU deals a head's queries out to `shares` tasks, each with its own row of key_mass. CUDA has
-// one share.
+// The CPU divides a head's queries among `splits` tasks, each with its own row of key_mass. CUDA
+// has one split.
 struct StatisticsParams : Problem, Statistics {
-  int shares;
+  int splits;
 };
 
 // One block of queries of attention on the staged kernels. Shapes are of the block.

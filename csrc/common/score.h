@@ -1,5 +1,4 @@
-// How a scaled score becomes a logit: soft-capping, then ALiBi, the mask and hiding. And how a row
-// of softmax ends, with a sink or with no visible key.
+// Single steps of masked softmax and its gradient, which every back end shares.
 //
 // `Real` is a scalar on CUDA and a vector on the CPU. The functions are static because each CPU
 // instruction set compiles a copy of its own.
@@ -10,18 +9,6 @@
 #include "common/portability.h"
 
 namespace attnhead {
-
-// The derivative of cap * tanh(score / cap), from that tanh.
-template <typename Real>
-static ATTNHEAD_INLINE Real cap_derivative(Real tanh) {
-  return 1 - tanh * tanh;
-}
-
-// `distance` is the key's index minus the query's position, or the reverse.
-template <typename Real>
-static ATTNHEAD_INLINE Real alibi_bias(Real slope, Real distance) {
-  return slope * (distance < 0 ? distance : -distance);
-}
 
 // A selection and not a sum, so that a NaN behind the mask has no effect.
 template <typename Condition, typename Real>
@@ -50,7 +37,7 @@ static ATTNHEAD_INLINE Real softmax_normalizer(Real row_sum) {
 template <typename Real>
 struct FinishedRow {
   Real shift, sum;
-  Real normalizer;  // for what was added up with the exponentials of before
+  Real normalizer;  // turns a sum weighted by exp(score - max) into one weighted by P
 };
 
 // `sum` is of exp(score - max) over the keys. A row without a sink has one of -inf.
@@ -65,6 +52,12 @@ static ATTNHEAD_INLINE FinishedRow<Real> finish_row(Real max, Real sum, Real sin
 template <typename Real>
 static ATTNHEAD_INLINE Real row_delta(Real dot, Real grad_lse, Real row_sum) {
   return row_sum == 0 ? Real{} : dot - grad_lse;
+}
+
+// The gradient of a logit: P * (dP - delta).
+template <typename Real>
+static ATTNHEAD_INLINE Real logit_gradient(Real weight, Real grad_weight, Real delta) {
+  return weight * (grad_weight - delta);
 }
 
 }  // namespace attnhead

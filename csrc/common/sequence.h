@@ -13,6 +13,17 @@ ATTNHEAD_INLINE Range rows_of(const Tensor& tensor, const Tensor& spans, int64_t
   return {begin, clamp(span.integer(1), begin, tensor.rows)};
 }
 
+// Some rows of one head, as coordinates in a tensor.
+struct Rows {
+  int64_t batch;
+  int head;
+  Range range;
+
+  ATTNHEAD_INLINE Matrix in(const Tensor& tensor) const {
+    return tensor.matrix(batch, head).slice_rows(range);
+  }
+};
+
 // One batch entry, or one sequence of a packed call. Its queries and keys are counted from 0.
 struct Sequence {
   int64_t batch;
@@ -30,11 +41,15 @@ struct Sequence {
   ATTNHEAD_INLINE int queries() const { return query_rows.size(); }
   ATTNHEAD_INLINE int keys() const { return key_rows.size(); }
 
+  ATTNHEAD_INLINE Rows queries_of(int head) const { return {batch, head, query_rows}; }
+  ATTNHEAD_INLINE Rows keys_of(int kv_head) const { return {batch, kv_head, key_rows}; }
+
   ATTNHEAD_INLINE Matrix per_query(const Tensor& tensor, int head) const {
-    return tensor.matrix(batch, head).slice_rows(query_rows);
+    return queries_of(head).in(tensor);
   }
+  // For the gradients of K and V. Their own tiles are found through KvRows.
   ATTNHEAD_INLINE Matrix per_key(const Tensor& tensor, int kv_head) const {
-    return tensor.matrix(batch, kv_head).slice_rows(key_rows);
+    return keys_of(kv_head).in(tensor);
   }
 };
 
@@ -43,6 +58,11 @@ struct Place {
   Sequence sequence;
   int head;
   Range rows;
+
+  // For a tile of queries: its rows of a tensor that has one for each query.
+  ATTNHEAD_INLINE Matrix per_query(const Tensor& tensor) const {
+    return sequence.per_query(tensor, head).slice_rows(rows);
+  }
 };
 
 // Numbers the tiles of q or of k. The host does not know a packed call's lengths, so sequence s

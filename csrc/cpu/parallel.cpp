@@ -18,16 +18,16 @@ bool TaskQueue::take(int64_t& task) {
 void run_workers(int threads, int64_t tasks, const std::function<void(TaskQueue&)>& worker) {
   if (tasks == 0) return;
   const int run_count = std::min<int64_t>(threads, tasks);
+  if (run_count == 1) {
+    TaskQueue::Run all{0, tasks};
+    TaskQueue queue(&all, 1, 0);
+    return worker(queue);
+  }
   std::vector<TaskQueue::Run> runs(run_count);
   for (int i = 0; i < run_count; ++i) {
     runs[i].next = i == 0 ? 0 : runs[i - 1].end;
     runs[i].end = runs[i].next + (tasks + i) / run_count;
   }
-  const auto work = [&](int own) {
-    TaskQueue queue(runs.data(), run_count, own);
-    worker(queue);
-  };
-  if (run_count == 1) return work(0);
 
   // The team keeps torch's size even for few tasks: libgomp ends and restarts threads when the
   // size changes. The extra threads allocate nothing.
@@ -35,7 +35,10 @@ void run_workers(int threads, int64_t tasks, const std::function<void(TaskQueue&
   std::exception_ptr failure;
 #pragma omp parallel num_threads(threads)
   try {
-    if (const int own = started++; own < run_count) work(own);
+    if (const int own = started++; own < run_count) {
+      TaskQueue queue(runs.data(), run_count, own);
+      worker(queue);
+    }
   } catch (...) {
 #pragma omp critical(attnhead_failure)
     failure = std::current_exception();

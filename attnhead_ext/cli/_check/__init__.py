@@ -13,9 +13,10 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
+from attnhead_ext import kernels
 from attnhead_ext.cli._check import cpu, gpu
 from attnhead_ext.cli._check.rows import OK, WRONG, Row, table_of
-from attnhead_ext.ops import _backend, _build, _families, _verdict
+from attnhead_ext.kernels import families, verdicts
 
 STANDARD_OUTPUT = Path("-")
 
@@ -33,7 +34,7 @@ def check(json_file: Path | None = None) -> int:
             rows.append(row)
             status.update(f"checking; {row.name} is {row.result}")
 
-    notes = [f"The CPU uses {_backend.CPU_INSTRUCTION_SETS[0]}.", str(_build.BUILD)]
+    notes = [f"The CPU uses {kernels.CPU_INSTRUCTION_SETS[0]}.", str(kernels.BUILD)]
     notes += [why_not_run] if why_not_run else []
     notes += on_gpu.record() if on_gpu.setup else []
     notes += [f"{row.name}: {row.cause}" for row in rows if row.cause]
@@ -53,11 +54,11 @@ def check(json_file: Path | None = None) -> int:
 
 def _is_relied_on(row: Row) -> bool:
     """The Hopper kernels run only once they have passed, unless the variable asks for them."""
-    is_hopper = row.name == f"cuda {_families.SM90_FUSED}"
-    return not is_hopper or os.environ.get(_families.KERNEL_VARIABLE) == "sm90"
+    is_hopper = row.name == f"cuda {families.SM90_FUSED}"
+    return not is_hopper or os.environ.get(families.KERNEL_VARIABLE) == "sm90"
 
 
-def _as_json(rows: Sequence[Row], notes: Sequence[str], setup: _verdict.Setup | None) -> str:
+def _as_json(rows: Sequence[Row], notes: Sequence[str], setup: verdicts.Setup | None) -> str:
     report = {
         "versions": {
             "attnhead_ext": version("attnhead_ext"),
@@ -65,9 +66,9 @@ def _as_json(rows: Sequence[Row], notes: Sequence[str], setup: _verdict.Setup | 
             "torch_cuda": torch.version.cuda,
             "python": platform.python_version(),
             "system": platform.platform(),
-            "driver": setup.driver if setup else _verdict.driver_version(),
+            "driver": setup.driver if setup else verdicts.driver_version(),
         },
-        "build": asdict(_build.BUILD),
+        "build": asdict(kernels.BUILD),
         "gpu": setup and setup.gpu,
         "cpu_threads": torch.get_num_threads(),
         "rows": list(map(asdict, rows)),

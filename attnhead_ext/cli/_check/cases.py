@@ -15,7 +15,7 @@ from attnhead_ext import _accuracy
 from attnhead_ext._accuracy import Error
 from attnhead_ext._unfused import staged_attention
 from attnhead_ext.cli._check import launches
-from attnhead_ext.ops import _families
+from attnhead_ext.kernels import families
 
 
 class Size(NamedTuple):
@@ -174,10 +174,10 @@ def _masked_by_sequence(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, causal
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 _DTYPES = (*_HALF_DTYPES, torch.float32, torch.float64)
 _TENSOR_CORE_JOBS = {
-    _families.SM90_FUSED: Job.TRAINING,
-    _families.SM80_FUSED: Job.TRAINING,
-    _families.SM80_DECODE: Job.DECODING,
-    _families.SM80_STATISTICS: Job.STATISTICS,
+    families.SM90_FUSED: Job.TRAINING,
+    families.SM80_FUSED: Job.TRAINING,
+    families.SM80_DECODE: Job.DECODING,
+    families.SM80_STATISTICS: Job.STATISTICS,
 }
 
 
@@ -194,7 +194,7 @@ def cases_of(family: str) -> Iterator[Case]:
     else:
         dtype, dim = torch.float32, 40
         jobs = [Job.TRAINING, Job.DECODING, Job.STATISTICS]
-        jobs = [Job.STAGES] if family == _families.STAGES else jobs
+        jobs = [Job.STAGES] if family == families.STAGES else jobs
         for job, own in itertools.product(jobs, _DTYPES):
             yield Case(job, own, 264 if job is Job.TRAINING else dim)
             yield Case(job, own, dim + 1, Options.ALL, column_major=True)

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import torch
 
+from attnhead_ext import kernels
 from attnhead_ext.cli._check.cases import Case, Job, Size
 from attnhead_ext.cli._check.rows import OK, WRONG, Row
 from attnhead_ext.cli._check.speed import TimedCall
-from attnhead_ext.ops import _backend
 
 _FUNCTIONS = {"attention": Job.TRAINING, "staged": Job.STAGES, "head_stats": Job.STATISTICS}
 _SIZE = Size(batch=2, kv_heads=2, queries=113, keys=203, cached_keys=0)
@@ -15,11 +15,11 @@ _SIZE = Size(batch=2, kv_heads=2, queries=113, keys=203, cached_keys=0)
 
 def check_cpu() -> Iterator[Row]:
     device, dtype, dim = torch.device("cpu"), torch.float32, 64
-    for instruction_set in _backend.CPU_INSTRUCTION_SETS:
+    for instruction_set in kernels.CPU_INSTRUCTION_SETS:
         for function, job in _FUNCTIONS.items():
             case, timed = Case(job, dtype, dim), TimedCall(job, dtype, 1, 8, 8, 512, dim)
             row = Row(f"cpu {instruction_set} {function} float32")
-            with _backend.cpu_instruction_set(instruction_set):
+            with kernels.cpu_instruction_set(instruction_set):
                 errors = case.run(device, _SIZE)()
                 row.speeds[str(timed)] = timed.speeds(device)
             row.add_case(*([error.found for error in part] for part in errors))

@@ -16,17 +16,17 @@ from typing import Any
 
 import torch
 
+from attnhead_ext import kernels
 from attnhead_ext.cli._check import worker
 from attnhead_ext.cli._check.rows import FAILURES, FAULT, HANG, OK, UNFINISHED, Row
-from attnhead_ext.ops import _build, _families, _verdict
-from attnhead_ext.ops._families import SM80_FUSED, SM90_FUSED
+from attnhead_ext.kernels import families, verdicts
 
 SECONDS_PER_FAMILY = 120
 WORKER = [sys.executable, "-c", f"import sys, {worker.__name__} as w; w.main(*sys.argv[1:])"]
 
 
 def why_not_run() -> str | None:
-    if _build.BUILD.nvcc is None:
+    if kernels.BUILD.nvcc is None:
         return "No CUDA kernel was run."
     if torch.version.cuda is None:
         return "They were not run: this torch is CPU-only, so it sees no GPU."
@@ -37,7 +37,7 @@ def why_not_run() -> str | None:
 
 class GpuCheck:
     def __init__(self) -> None:
-        self.setup: _verdict.Setup | None = None  # stays None if CUDA cannot start
+        self.setup: verdicts.Setup | None = None  # stays None if CUDA cannot start
         self.rows: dict[str, Row] = {}  # by family
 
     def run(self) -> Iterator[Row]:
@@ -45,15 +45,15 @@ class GpuCheck:
         if row.result != OK:
             yield row
             return
-        self.setup = _verdict.Setup(**found["setup"])
+        self.setup = verdicts.Setup(**found["setup"])
         for family in found["families"]:
             self.rows[family], _ = _run_worker(family)
             yield self.rows[family]
 
-    def verdict(self) -> _verdict.Verdict:
+    def verdict(self) -> verdicts.Verdict:
         """A family that could not be checked to the end keeps an earlier failure."""
         assert self.setup is not None
-        earlier = _verdict.load(self.setup)
+        earlier = verdicts.load(self.setup)
         passed = [name for name, row in self.rows.items() if row.result == OK]
         failed = [
             name
@@ -61,13 +61,13 @@ class GpuCheck:
             if row.result in FAILURES
             or (row.result == UNFINISHED and earlier is not None and name in earlier.failed)
         ]
-        return _verdict.Verdict(passed, failed, (self.hopper_gain() or 0) > 1)
+        return verdicts.Verdict(passed, failed, (self.hopper_gain() or 0) > 1)
 
     def hopper_gain(self) -> float | None:
         """Its speed over the sm80 kernels'. Each was timed beside SDPA, whose time cancels out."""
-        if SM90_FUSED not in self.rows or SM80_FUSED not in self.rows:
+        if families.SM90_FUSED not in self.rows or families.SM80_FUSED not in self.rows:
             return None
-        hopper, usual = self.rows[SM90_FUSED].speeds, self.rows[SM80_FUSED].speeds
+        hopper, usual = self.rows[families.SM90_FUSED].speeds, self.rows[families.SM80_FUSED].speeds
         gains = [a / b for x in hopper for a, b in zip(hopper[x], usual.get(x, ()), strict=False)]
         return geometric_mean(gains) if gains else None
 
@@ -76,18 +76,18 @@ class GpuCheck:
         assert self.setup is not None
         verdict, gain = self.verdict(), self.hopper_gain()
         yield f"They ran on {self.setup.gpu}, with driver {self.setup.driver}."
-        if SM90_FUSED in verdict.passed and gain is not None:
-            yield f"The {SM90_FUSED} kernels ran at {gain:.2f}x the speed of {SM80_FUSED}."
+        if families.SM90_FUSED in verdict.passed and gain is not None:
+            yield f"The {families.SM90_FUSED} kernels ran at {gain:.2f}x the speed of {families.SM80_FUSED}."
         try:
-            _verdict.save(self.setup, verdict)
+            verdicts.save(self.setup, verdict)
         except OSError as error:
             yield f"The verdict could not be recorded, so no choice of kernels changes: {error}."
             yield "XDG_CACHE_HOME can name another folder for it."
             return
         yield f"The verdict is recorded in {self.setup.path}."
-        unused = _families.passed_over(self.setup, list(self.rows), override=None)
-        if SM90_FUSED not in unused:
-            yield f"From now on, the {SM90_FUSED} kernels are the default on this GPU."
+        unused = families.passed_over(self.setup, list(self.rows), override=None)
+        if families.SM90_FUSED not in unused:
+            yield f"From now on, the {families.SM90_FUSED} kernels are the default on this GPU."
         if verdict.failed:
             yield f"From now on, no call on this GPU runs on: {', '.join(verdict.failed)}."
 

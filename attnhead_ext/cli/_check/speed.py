@@ -12,7 +12,7 @@ from attnhead_ext._accuracy import Function, value_and_gradients
 from attnhead_ext._timing import time_interleaved
 from attnhead_ext._unfused import blockwise_statistics, staged_attention, unfused_attention
 from attnhead_ext.cli._check.cases import Job, dtype_name
-from attnhead_ext.ops import _families
+from attnhead_ext.kernels import families
 
 _SECONDS_PER_TIMING = 0.25
 
@@ -69,14 +69,14 @@ _FUSED = (
     TimedCall(Job.TRAINING, torch.bfloat16, 2, 32, 8, 2048, 128),
 )
 TIMED_CALLS = {
-    _families.SM90_FUSED: _FUSED,
-    _families.SM80_FUSED: _FUSED,
-    _families.SM80_DECODE: (TimedCall(Job.DECODING, torch.bfloat16, 8, 32, 8, 8192, 128),),
-    _families.SM80_STATISTICS: (TimedCall(Job.STATISTICS, torch.bfloat16, 4, 16, 16, 2048, 64),),
-    _families.BLOCKWISE: (
+    families.SM90_FUSED: _FUSED,
+    families.SM80_FUSED: _FUSED,
+    families.SM80_DECODE: (TimedCall(Job.DECODING, torch.bfloat16, 8, 32, 8, 8192, 128),),
+    families.SM80_STATISTICS: (TimedCall(Job.STATISTICS, torch.bfloat16, 4, 16, 16, 2048, 64),),
+    families.BLOCKWISE: (
         TimedCall(Job.TRAINING, torch.float32, 4, 16, 16, 2048, 64),
         TimedCall(Job.TRAINING, torch.float32, 2, 32, 8, 1024, 128),
         TimedCall(Job.TRAINING, torch.float16, 4, 16, 16, 2048, 64),
     ),
-    _families.STAGES: (TimedCall(Job.STAGES, torch.float32, 4, 16, 16, 1024, 64),),
+    families.STAGES: (TimedCall(Job.STAGES, torch.float32, 4, 16, 16, 1024, 64),),
 }

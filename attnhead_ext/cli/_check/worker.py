@@ -14,9 +14,10 @@ from typing import Any
 
 import torch
 
+from attnhead_ext import kernels
 from attnhead_ext.cli._check import cases, launches, speed
 from attnhead_ext.cli._check.rows import FAULT, OK, UNFINISHED, WRONG, Row
-from attnhead_ext.ops import _backend, _families, _verdict
+from attnhead_ext.kernels import families, verdicts
 
 PROBE = "probe"
 
@@ -36,18 +37,18 @@ class Worker:
 
     def probe(self, device: torch.device) -> None:
         """Which GPU this is, and which families it can be given."""
-        with self._step("starting CUDA"), _backend.only_family(_families.STAGES):
-            cuda = _backend.backend_for(torch.zeros(1, device=device)).cuda
+        with self._step("starting CUDA"), kernels.only_family(families.STAGES):
+            cuda = kernels.on_device(lambda backend: backend.cuda, torch.zeros(1, device=device))
             assert cuda is not None
-            families = _families.runnable(cuda.has_tensor_cores(), cuda.has_warpgroups())
-            setup = _verdict.setup_of(0)
+            runnable = families.runnable(cuda.has_tensor_cores(), cuda.has_warpgroups())
+            setup = verdicts.setup_of(0)
         self.row.result = OK
-        self.save(setup=asdict(setup), families=families)
+        self.save(setup=asdict(setup), families=runnable)
 
     def check(self, family: str, device: torch.device, size: cases.Size) -> None:
         with self._step("starting CUDA"):
             torch.zeros(1, device=device)
-        with _backend.only_family(family):
+        with kernels.only_family(family):
             for case in cases.cases_of(family):
                 with self._step(str(case), _OUR_ERRORS[case.launch]):
                     compare = case.run(device, size)

@@ -31,7 +31,7 @@ inline Halves to_float16(Floats x) { return (Halves)_mm256_cvtps_ph(x, _MM_FROUN
 }  // namespace
 }  // namespace attnhead::cpu
 
-#include "cpu/kernels.h"
+#include "cpu/isa/kernels.h"
 
 ATTNHEAD_END_TARGET
 

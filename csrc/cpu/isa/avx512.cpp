@@ -62,7 +62,7 @@ inline Floats rounded_pairs(Floats low, Floats high) {
 }  // namespace
 }  // namespace attnhead::cpu
 
-#include "cpu/kernels.h"
+#include "cpu/isa/kernels.h"
 
 ATTNHEAD_END_TARGET
 

@@ -67,6 +67,6 @@ inline Halves to_float16(Floats x) {
 }  // namespace
 }  // namespace attnhead::cpu
 
-#include "cpu/kernels.h"
+#include "cpu/isa/kernels.h"
 
 const attnhead::cpu::Kernels attnhead::cpu::kPortableKernels = kKernels<false>;

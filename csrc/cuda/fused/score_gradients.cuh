@@ -32,12 +32,36 @@ __device__ __forceinline__ void add_to_grad_mask(Tile& grad, const BackwardHead&
                                                  int key) {
   const auto corner = Tile::fresh_corner();
   const Matrix own =
-      head.grad_mask.block({query + corner.row, head.q.rows}, {key + corner.column, head.k.rows});
+      head.grad_mask.block({query + corner.row, head.q.rows}, {key + corner.column, head.k.keys()});
   grad.for_each([&](float value, int i, int j) {
     const int row = Tile::row_step(i), column = Tile::column_step(j);
     if (row < own.rows && column < own.columns) ptx::add_to(&own.at<float>(row, column), value);
   });
 }
+
+// Applies curves, and keeps the product of their derivatives in a shared tile, for want of
+// registers. `before_use` is called before anything is written there.
+template <typename Shared, typename BeforeUse>
+struct SharedDerivatives {
+  using T = typename Shared::Element;
+
+  Shared& tile;
+  BeforeUse before_use;
+  bool is_filled = false;
+
+  template <typename Scores, typename Curve>
+  __device__ __forceinline__ void apply(Scores& scores, Curve curve) {
+    if (!is_filled) before_use();
+    scores.for_each_pair(tile, [&](float& first, float& second, unsigned& pair) {
+      float values[] = {first, second}, own[2];
+      curve(CurveMath{}, values, own);
+      first = values[0], second = values[1];
+      if (is_filled) own[0] *= widen_half<T>(pair, 0), own[1] *= widen_half<T>(pair, 1);
+      pair = ptx::pack_pair<T>(own[0], own[1]);
+    });
+    is_filled = true;
+  }
+};
 
 // For the tile of scores that starts at `query` and `key`.
 template <typename V, typename Scores>
@@ -50,17 +74,13 @@ struct ScoreGradients {
   const int query, key;
   KeptWeights<Scores> kept = {};
 
-  // Q K^T becomes P, and `dropped` gets P after dropout. Soft-capping's derivatives wait in the
-  // place of dS, for want of registers, and `before_use` is called before they are put there.
+  // Q K^T becomes P, and `dropped` gets P after dropout. The derivatives of any curves wait in
+  // `grad_scores`, and `before_use` is called before they are put there.
   template <typename Stages, typename Shared, typename BeforeUse>
   __device__ __forceinline__ void to_pattern(Scores& scores, Stages& stages, Shared& dropped,
                                              Shared& grad_scores, BeforeUse before_use) {
-    V::Score::apply(scores, stages, p, head, {query, query + Scores::kRows}, key, [&] {
-      before_use();
-      scores.for_each_pair(grad_scores, [](float first, float second, unsigned& pair) {
-        pair = ptx::pack_pair<T>(cap_derivative(first), cap_derivative(second));
-      });
-    });
+    V::Score::apply(scores, stages, p, head, {query, query + Scores::kRows}, key,
+                    SharedDerivatives<Shared, BeforeUse>{grad_scores, before_use});
     scores.for_each([&](float& score, int i, int) {
       // A bias can make a padding row's scores so large that their weight would be inf * 0.
       const float shift = V::kGeneral && row(i).normalizer == 0 ? INFINITY : row(i).shift;
@@ -77,10 +97,11 @@ struct ScoreGradients {
   __device__ __forceinline__ void to_gradient(Scores& grad, const Scores& pattern,
                                               Shared& grad_scores) const {
     if constexpr (V::kGeneral) kept.drop(p, grad);
-    grad.for_each(
-        [&](float& value, int i, int j) { value = pattern.values[i][j] * (value - row(i).delta); });
+    grad.for_each([&](float& value, int i, int j) {
+      value = logit_gradient(pattern.values[i][j], value, row(i).delta);
+    });
     if (V::kGeneral && p.grad_mask.present()) add_to_grad_mask(grad, head, query, key);
-    if (V::kGeneral && p.softcap != 0) {
+    if (V::kGeneral && TransformSteps(p).has_curve) {
       grad.for_each_pair(grad_scores, [](float& first, float& second, unsigned pair) {
         first *= widen_half<T>(pair, 0), second *= widen_half<T>(pair, 1);
       });

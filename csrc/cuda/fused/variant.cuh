@@ -24,8 +24,7 @@ struct Variant {
 // Calls `action` with the Variant for `p`.
 template <typename Action>
 void with_variant(const Problem& p, Action action) {
-  const bool general =
-      p.mask.present() || p.softcap != 0 || p.slopes.present() || p.seeds.present();
+  const bool general = TransformSteps(p).any() || p.mask.present() || p.seeds.present();
   with_16_bit_type(p.q.dtype, [&](auto type) {
     const auto with_dim = [&](auto dim) {
       using T = decltype(type);

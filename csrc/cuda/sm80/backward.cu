@@ -81,8 +81,9 @@ __global__ __launch_bounds__(Tiles::kThreads,
     };
 
     typename Tiles::PerKey grad_k, grad_v;
-    start_load<kThreads>(shared.k, own(p.k), place.rows.begin);
-    start_load<kThreads>(shared.v, own(p.v), place.rows.begin);
+    const KvRows k(p.k, place.sequence, place.head), v(p.v, place.sequence, place.head);
+    start_load<kThreads>(shared.k, k.find(place.rows.begin));
+    start_load<kThreads>(shared.v, v.find(place.rows.begin));
     ATTNHEAD_ROLLED
     for (int member = 0; member < group_size(p); ++member) {
       const BackwardHead& head = broadcast(shared.head, [&] {

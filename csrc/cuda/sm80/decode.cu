@@ -17,14 +17,14 @@ struct Plan {
   DecodeTask task;
   Sequence sequence;
   LiveTiles live;
-  Matrix k, v;
+  KvRows k, v;
 
   __device__ explicit Plan(const DecodeParams& p)
       : task(p, blockIdx.x),
         sequence(p, task.batch),
         live(p, sequence, task.heads(p)),
-        k(sequence.per_key(p.k, task.kv_head)),
-        v(sequence.per_key(p.v, task.kv_head)) {}
+        k(p.k, sequence, task.kv_head),
+        v(p.v, sequence, task.kv_head) {}
 };
 
 template <typename T, int Dim>
@@ -49,13 +49,14 @@ __device__ __forceinline__ void start_query_load(Tile& tile, const Problem& p,
 }
 
 template <typename T>
-__device__ __forceinline__ void to_logits(Scores& scores, const Problem& p, const LiveTiles& live,
-                                          const Query<float> (&queries)[Scores::kThreadRows],
-                                          int key) {
+__device__ __forceinline__ void scale_into_logits(
+    Scores& scores, const Problem& p, const LiveTiles& live,
+    const Query<float> (&queries)[Scores::kThreadRows], int key) {
   const Range all{0, p.q.rows}, keys{key, key + kDecodeKeys};
   scores.scale(p.scale);
-  const bool plain = p.softcap == 0 && !p.slopes.present() && !p.windows.present();
-  if (plain && !live.visible.on_edge(all, keys) && !live.summary.changes(all, keys)) return;
+  // With a window for each head, `live` is their union, whose edges are not each head's.
+  const bool may_hide = p.windows.present() || live.visible.on_edge(all, keys);
+  if (!TransformSteps(p).any() && !may_hide && !live.summary.changes(all, keys)) return;
   scores.for_each([&](float& score, int i, int j) {
     score = logit<T>(p, queries[i], key + Scores::column(j), score);
   });
@@ -81,19 +82,19 @@ __global__ __launch_bounds__(kThreads) void decode(const DecodeParams p) {
     int key = task.first_keys(p, plan.live);
     if (key != LiveTiles::kNone) {
       start_query_load(shared.q, p, task);
-      start_load<kThreads>(shared.k, plan.k, key);
+      start_load<kThreads>(shared.k, plan.k.find(key));
     }
     for (int next; key != LiveTiles::kNone; key = next) {
       finish_loads();
-      start_load<kThreads>(shared.v, plan.v, key);
+      start_load<kThreads>(shared.v, plan.v.find(key));
       next = task.next_keys(p, plan.live, key);
       Scores scores;
       if (has_rows) multiply_onto(scores, operand(shared.q), transposed(shared.k));
 
       finish_loads();
-      if (next != LiveTiles::kNone) start_load<kThreads>(shared.k, plan.k, next);
+      if (next != LiveTiles::kNone) start_load<kThreads>(shared.k, plan.k.find(next));
       if (!has_rows) continue;
-      to_logits<T>(scores, p, plan.live, queries, key);
+      scale_into_logits<T>(scores, p, plan.live, queries, key);
       softmax.update(scores).rescale(out);
       multiply_onto(out, rounded<T>(scores), operand(shared.v));
     }

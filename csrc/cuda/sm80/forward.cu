@@ -53,18 +53,18 @@ __global__ __launch_bounds__(Tiles::kThreads) void fused_forward(const Attention
     OnlineSoftmax<typename Tiles::Scores, typename V::Score> softmax;
     int key = next_keys(0);
     start_load<kThreads>(shared.q, head.q, place.rows.begin);
-    if (key != head.kNone) start_load<kThreads>(shared.k, head.k, key);
+    if (key != head.kNone) start_load<kThreads>(shared.k, head.k.find(key));
 
     // V loads while Q K^T runs, and the next K while softmax and P V run.
     for (int next; key != head.kNone; key = next) {
       finish_loads();
-      start_load<kThreads>(shared.v, head.v, key);
+      start_load<kThreads>(shared.v, head.v.find(key));
       next = next_keys(key + kKeys);
       typename Tiles::Scores scores;
       multiply_onto(scores, operand(shared.q), transposed(shared.k));
 
       finish_loads();
-      if (next != head.kNone) start_load<kThreads>(shared.k, head.k, next);
+      if (next != head.kNone) start_load<kThreads>(shared.k, head.k.find(next));
       V::Score::apply(scores, shared.for_mask, p, head, place.rows, key);
       softmax.update(scores).rescale(out);
       if constexpr (V::kGeneral) {

@@ -34,7 +34,7 @@ __device__ __forceinline__ void for_each_tile(const Problem& p, typename Tiles::
   const auto load_keys = [&](int from, int stage) {
     const int key =
         head.next_keys<V::kGeneral>(shared.place.rows, from, Tiles::kKeys, Tiles::kKeys);
-    if (key != head.kNone) start_load<Tiles::kThreads>(shared.k[stage], head.k, key);
+    if (key != head.kNone) start_load<Tiles::kThreads>(shared.k[stage], head.k.find(key));
     return key;
   };
   for (int stage = 0, key = load_keys(0, stage), next; key != head.kNone; key = next, stage ^= 1) {

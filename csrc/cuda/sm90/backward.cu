@@ -93,7 +93,7 @@ class Backward<V>::Producer {
   }
 
   __device__ __forceinline__ void load_keys(const Place& place) {
-    const Rows rows{place.sequence.batch, place.head, place.sequence.key_rows};
+    const Rows rows = place.sequence.keys_of(place.head);
     keys_.acquire();
     const unsigned bytes =
         launch_.k.load_clean(shared_.k, p_.k, rows, place.rows.begin, keys_.filled()) +
@@ -105,7 +105,7 @@ class Backward<V>::Producer {
   // Returns the next live tile's first query.
   __device__ __forceinline__ int load_queries(const Plan& plan, int head, int query) {
     const int next = next_queries(plan, query + kQueries), stage = queries_.acquire();
-    const Rows rows{plan.place.sequence.batch, head, plan.place.sequence.query_rows};
+    const Rows rows = plan.place.sequence.queries_of(head);
     const unsigned bytes =
         launch_.q.load_clean(shared_.q[stage], p_.q, rows, query, queries_.filled()) +
         launch_.grad_out.load_clean(shared_.grad_out[stage], p_.grad_out, rows, query,

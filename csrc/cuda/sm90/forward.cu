@@ -90,7 +90,7 @@ class Forward<V>::Producer {
   __device__ __forceinline__ void load_tiles(const Plan& plan) {
     const Sequence& sequence = plan.place.sequence;
     const int kv_head = plan.place.head / group_size(launch_.p);
-    const auto keys = [&] { return Rows{sequence.batch, kv_head, sequence.key_rows}; };
+    const auto keys = [&] { return sequence.keys_of(kv_head); };
     const auto load_k = [&](int key) {
       const int next = next_keys(plan, key + kKeys), stage = k_.acquire();
       if (is_first_lane()) shared_.steps[stage] = {key, next == LiveTiles::kNone};
@@ -100,7 +100,7 @@ class Forward<V>::Producer {
 
     int key = plan.first_key, next = load_k(key);
     q_.acquire();
-    q_.publish(launch_.q.load(shared_.q, {sequence.batch, plan.place.head, sequence.query_rows},
+    q_.publish(launch_.q.load(shared_.q, sequence.queries_of(plan.place.head),
                               plan.place.rows.begin, q_.filled()));
     while (key != LiveTiles::kNone) {
       const int after_next = next == LiveTiles::kNone ? next : load_k(next);

@@ -8,13 +8,6 @@
 
 namespace attnhead::cuda::sm90 {
 
-// One sequence of one head.
-struct Rows {
-  int64_t batch;
-  int head;
-  Range range;  // its rows in the tensor
-};
-
 // A tensor as [batches, heads, rows, columns], read in boxes of one panel.
 struct TileSource {
   CUtensorMap map;

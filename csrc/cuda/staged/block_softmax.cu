@@ -59,6 +59,10 @@ class BlockRow {
     };
   }
 
+  __device__ A derivative(int key) const {
+    return logit_derivative<T>(p_, query_, key, at<A>(p_.scores, key));
+  }
+
   __device__ FinishedRow<A> sums() const {
     return sum_row(*this, logits(), sink_of<A>(p_, block_.batch, block_.head));
   }
@@ -136,11 +140,9 @@ __global__ __launch_bounds__(kRowThreads) void block_gradients(const BlockGradie
 
   row.for_each(sums, [&](int key, A weight) {
     const bool kept = row.keeps(key), seen = row.sees(key);
-    A grad = seen ? weight * (grad_weight(key, kept) - delta) : 0;
+    A grad = seen ? logit_gradient(weight, grad_weight(key, kept), delta) : 0;
     if (p.grad_logits.present()) row.template at<A>(p.grad_logits, key) = grad;
-    if (p.softcap != 0 && seen) {
-      grad *= cap_derivative(cap_tanh(p, row.template at<A>(p.scores, key)));
-    }
+    if (TransformSteps(p).has_curve && seen) grad *= row.derivative(key);
     row.template at<T>(p.pattern, key) = narrow<T>(seen && kept ? weight : 0);
     row.template at<T>(p.grad_scores, key) = narrow<T>(grad);
   });

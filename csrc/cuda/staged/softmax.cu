@@ -46,8 +46,8 @@ __global__ __launch_bounds__(kRowThreads) void softmax_backward(const SoftmaxBac
   delta = sum_over_lanes<kWarpSize>(delta);
 #pragma unroll kLoadsInFlight
   for (int key = lane; key < pattern.columns; key += kWarpSize) {
-    block.of(p.grad_scores).at<T>(query, key) =
-        narrow<T>(widen(pattern.at<T>(query, key)) * (widen(grad.at<T>(query, key)) - delta));
+    block.of(p.grad_scores).at<T>(query, key) = narrow<T>(
+        logit_gradient(widen(pattern.at<T>(query, key)), widen(grad.at<T>(query, key)), delta));
   }
 }
 

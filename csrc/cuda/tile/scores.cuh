@@ -2,10 +2,77 @@
 // rounded by itself, and never fused into the next.
 #pragma once
 
-#include "common/head.h"
+#include "cuda/logit.cuh"
 #include "cuda/tile/mask.cuh"
 
 namespace attnhead::cuda {
+
+// For forward, which needs no derivatives. Backward has its own in fused/score_gradients.cuh.
+struct NoDerivatives {
+  template <typename Tile, typename Curve>
+  __device__ __forceinline__ void apply(Tile& scores, Curve curve) {
+    scores.for_each([=](float& value, int, int) {
+      float score[] = {value}, unused[1];
+      curve(CurveMath{}, score, unused);
+      value = score[0];
+    });
+  }
+};
+
+// A tile of scores in registers, as common/transform.h wants it. T is the inputs' type.
+template <typename T, typename Tile, typename Stages, typename Derivatives>
+struct TileScores {
+  Tile& scores;
+  Stages& stages;
+  Derivatives& derivatives;
+  const Problem& p;
+  const Head<float>& head;
+  const Range queries, keys;
+
+  template <typename Curve>
+  __device__ __forceinline__ void apply_curve(Curve curve) {
+    derivatives.apply(scores, curve);
+  }
+
+  template <typename Bias>
+  __device__ __forceinline__ void add_bias(Bias bias) {
+    const auto corner = Tile::fresh_corner();
+    const float first =
+        keys.begin + corner.column - (head.visible.position + queries.begin + corner.row);
+    scores.for_each([=](float& score, int i, int j) {
+      score = __fadd_rn(score, bias(first + (Tile::column_step(j) - Tile::row_step(i))));
+    });
+  }
+  __device__ __forceinline__ float slope() const { return head.slope; }
+
+  __device__ __forceinline__ void apply_mask() {
+    if (!head.summary.changes(queries, keys)) return;
+    const unsigned warp = ptx::fresh_thread_index() / kWarpSize;
+    const Matrix mask = head.mask.block({queries.begin + Tile::warp_row(warp), head.q.rows},
+                                        {keys.begin + Tile::warp_column(warp), head.k.keys()});
+    with_mask_type<T>(p.mask.dtype,
+                      [&](auto type) { mask_tile<decltype(type)>(scores, mask, stages[warp]); });
+  }
+
+  __device__ __forceinline__ void hide_unseen() {
+    const Visible& visible = head.visible;
+    if (!visible.on_edge(queries, keys)) return;
+    const auto corner = Tile::fresh_corner();
+    const int query = queries.begin + corner.row, key = keys.begin + corner.column;
+    if (visible.on_late_edge(queries, keys)) {
+      scores.for_each([&](float& score, int i, int j) {
+        const int end = visible.keys_seen_by(query + Tile::row_step(i)).end;
+        score = hide_unless(Tile::column_step(j) < end - key, score);
+      });
+    }
+    if (visible.on_early_edge(queries, keys)) {
+      scores.for_each([&](float& score, int i, int j) {
+        const Range gap = visible.keys_seen_by(query + Tile::row_step(i)).gap.within({key, key});
+        score = hide_unless(!gap.contains(Tile::column_step(j)), score);
+      });
+    }
+  }
+};
 
 // Plain kernels fold log2(e) into the scale, and have logits in base 2. General ones stay in base e
 // until the row's shift is subtracted, or a mask value near -FLT_MAX would overflow.
@@ -24,78 +91,19 @@ struct Scorer {
     return ptx::exp2(General ? difference * kLog2E : difference);
   }
 
-  // The tile starts at the first of `queries` and at `key`, and may hang over the ends. With a soft
-  // cap, calls `with_tanh` while the tile holds each score's tanh.
-  template <typename Tile, typename Stages, typename WithTanh>
+  // The tile starts at the first of `queries` and at `key`, and may hang over the ends.
+  template <typename Tile, typename Stages, typename Derivatives = NoDerivatives>
   __device__ __forceinline__ static void apply(Tile& scores, Stages& stages, const Problem& p,
                                                const Head<float>& head, Range queries, int key,
-                                               WithTanh with_tanh) {
-    const Range keys{key, key + Tile::kColumns};
+                                               Derivatives derivatives = {}) {
+    const float scale = General ? float(p.scale) : float(p.scale) * kLog2E;
+    scores.for_each([=](float& score, int, int) { score = __fmul_rn(score, scale); });
+    TileScores<T, Tile, Stages, Derivatives> tile{
+        scores, stages, derivatives, p, head, queries, {key, key + Tile::kColumns}};
     if constexpr (General) {
-      float factor = p.scale;
-      if (p.softcap != 0) {
-        const float inner = factor / float(p.softcap);
-        scores.for_each([=](float& score, int, int) { score = tanhf(__fmul_rn(score, inner)); });
-        with_tanh();
-        factor = p.softcap;
-      }
-      multiply(scores, factor);
-      if (p.slopes.present()) add_alibi(scores, head, queries.begin, key);
-      if (head.summary.changes(queries, keys)) {
-        const unsigned warp = ptx::fresh_thread_index() / kWarpSize;
-        const Matrix mask = head.mask.block({queries.begin + Tile::warp_row(warp), head.q.rows},
-                                            {key + Tile::warp_column(warp), head.k.rows});
-        with_mask_type<T>(p.mask.dtype, [&](auto type) {
-          mask_tile<decltype(type)>(scores, mask, stages[warp]);
-        });
-      }
+      to_logits<float>(p, tile);
     } else {
-      multiply(scores, float(p.scale) * kLog2E);
-    }
-    hide_unseen(scores, head.visible, queries, keys);
-  }
-
-  template <typename Tile, typename Stages>
-  __device__ __forceinline__ static void apply(Tile& scores, Stages& stages, const Problem& p,
-                                               const Head<float>& head, Range queries, int key) {
-    apply(scores, stages, p, head, queries, key, [] {});
-  }
-
- private:
-  template <typename Tile>
-  __device__ __forceinline__ static void multiply(Tile& scores, float factor) {
-    scores.for_each([=](float& score, int, int) { score = __fmul_rn(score, factor); });
-  }
-
-  template <typename Tile>
-  __device__ __forceinline__ static void add_alibi(Tile& scores, const Head<float>& head, int query,
-                                                   int key) {
-    const float slope = head.slope;
-    const auto corner = Tile::fresh_corner();
-    const float first = key + corner.column - (head.visible.position + query + corner.row);
-    scores.for_each([=](float& score, int i, int j) {
-      const float distance = first + (Tile::column_step(j) - Tile::row_step(i));
-      score = __fadd_rn(score, alibi_bias(slope, distance));
-    });
-  }
-
-  template <typename Tile>
-  __device__ __forceinline__ static void hide_unseen(Tile& scores, const Visible& visible,
-                                                     Range queries, Range keys) {
-    if (!visible.on_edge(queries, keys)) return;
-    const auto corner = Tile::fresh_corner();
-    const int query = queries.begin + corner.row, key = keys.begin + corner.column;
-    if (visible.on_late_edge(queries, keys)) {
-      scores.for_each([&](float& score, int i, int j) {
-        const int end = visible.keys_seen_by(query + Tile::row_step(i)).end;
-        score = hide_unless(Tile::column_step(j) < end - key, score);
-      });
-    }
-    if (visible.on_early_edge(queries, keys)) {
-      scores.for_each([&](float& score, int i, int j) {
-        const Range gap = visible.keys_seen_by(query + Tile::row_step(i)).gap.within({key, key});
-        score = hide_unless(!gap.contains(Tile::column_step(j)), score);
-      });
+      tile.hide_unseen();
     }
   }
 };

@@ -1,6 +1,7 @@
 // A tile of 16-bit elements in shared memory, and copies between it and global memory.
 #pragma once
 
+#include "common/kv_rows.h"
 #include "common/tensor.h"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/target.cuh"
@@ -78,6 +79,11 @@ __device__ __forceinline__ void start_load(Tile& tile, const Matrix& source, int
   for_each_chunk<Tile, Threads>(source, first_row, [&](unsigned offset, char* from, bool inside) {
     ptx::copy_async(ptx::shared_address(&tile) + offset, from, inside);
   });
+}
+
+template <int Threads, typename Tile>
+__device__ __forceinline__ void start_load(Tile& tile, KvTile source) {
+  start_load<Threads>(tile, source.run, source.first_row);
 }
 
 // Every load started so far has landed, and every warp has finished what came before.

@@ -1,0 +1,26 @@
+"""The kernels as torch operators, with their derivatives, and on DTensors.
+
+Private. The names here are for the other packages of attnhead_ext.
+"""
+
+from attnhead_ext.autograd import _torch_internals as torch_internals
+from attnhead_ext.autograd._attention import attend, will_train
+from attnhead_ext.autograd._dense import attend_densely, dense_pattern
+from attnhead_ext.autograd._pattern import chosen_pattern
+from attnhead_ext.autograd._routes import is_free_to_read, is_ordinary
+from attnhead_ext.autograd._stages import per_head_product, softmax
+from attnhead_ext.autograd._statistics import statistics
+
+__all__ = [
+    "attend",
+    "attend_densely",
+    "chosen_pattern",
+    "dense_pattern",
+    "is_free_to_read",
+    "is_ordinary",
+    "per_head_product",
+    "softmax",
+    "statistics",
+    "torch_internals",
+    "will_train",
+]

@@ -1,0 +1,200 @@
+"""Attention's two operators, and their derivatives."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnhead_ext import kernels
+from attnhead_ext.autograd import _higher_order
+from attnhead_ext.autograd._operator import ByName, Context, Operator, Tensors, keep
+from attnhead_ext.autograd._routes import ordinary_gradient
+from attnhead_ext.autograd._shards import on_shards
+from attnhead_ext.autograd._torch_internals import plain_apply
+from attnhead_ext.kernels import Backend, Results
+from attnhead_ext.spec import DIFFERENTIABLE_FIELDS, Problem
+
+
+def attend(problem: Problem, needs_lse: bool) -> tuple[Tensor, Tensor | None]:
+    """Returns (out, lse or None)."""
+    needs_gradient = ordinary_gradient(problem)
+    if needs_gradient is None:
+        out, lse = _through_the_dispatcher(problem)
+    elif needs_gradient:
+        out, lse = _apply_ordinary(*problem.differentiable(), problem, needs_lse)
+    else:
+        out, lse, _ = kernels.on_device(kernels.forward, problem.q, problem, needs_lse, False)
+    return out, lse if needs_lse else None
+
+
+def will_train(problem: Problem) -> bool:
+    """Whether `attend` prepares for backward. A transform may hide that a gradient is needed."""
+    needs_gradient = ordinary_gradient(problem)
+    return torch.is_grad_enabled() if needs_gradient is None else needs_gradient
+
+
+def _through_the_dispatcher(problem: Problem) -> tuple[Tensor, Tensor | None]:
+    trains = will_train(problem)
+    out, lse = on_shards(
+        lambda *own: _attention(_Forward(problem.with_tensors(own), trains))[:2],
+        problem.tensors(),
+        problem.heads_dims(),
+    )
+    return out, lse
+
+
+class _Forward(NamedTuple):
+    problem: Problem
+    trains: bool  # backward may follow
+
+
+class _Backward(NamedTuple):
+    grad_out: Tensor
+    grad_lse: Tensor | None
+    out: Tensor
+    lse: Tensor | None
+    row_state: Tensor
+    mask_needs_grad: bool
+    problem: Problem
+
+
+class _Attention(Operator[_Forward]):
+    name, arguments = "_attention", _Forward
+    returns = "(Tensor, Tensor, Tensor?)"  # the fields of Results
+
+    def allocate(self, call: _Forward) -> Tensors:
+        return tuple(kernels.new_results(call.problem, True, call.trains))
+
+    def run(self, backend: Backend, call: _Forward) -> Tensors:
+        return tuple(kernels.forward(backend, call.problem, True, call.trains))
+
+    def takes_more_batch_dimensions(self, call: _Forward) -> bool:
+        return call.problem.query_spans is None
+
+    def save(self, ctx: Context, call: _Forward, outputs: tuple[Tensor, Tensor, Tensor]) -> None:
+        if (row_state := Results(*outputs).row_state) is not None:
+            ctx.mark_non_differentiable(row_state)
+        ctx.numbers = call.problem.numbers()
+        keep(ctx, *outputs, *call.problem.tensors())
+
+    def gradients(self, ctx: Context, needed: Mapping[str, bool], of_outputs: Tensors) -> ByName:
+        _refuse_slopes(needed["slopes"])
+        grads = _gradients(ctx, of_outputs[0], of_outputs[1], needed["mask"])
+        return dict(zip(DIFFERENTIABLE_FIELDS, grads, strict=True))
+
+    def tangents(self, ctx: Context, of_arguments: ByName) -> Tensors:
+        _refuse_slopes(of_arguments["slopes"] is not None)
+        _, _, _, *tensors = ctx.saved_tensors
+        return *_higher_order.jvp(Problem.joined(tensors, ctx.numbers), of_arguments), None
+
+
+class _OrdinaryAttention(torch.autograd.Function):
+    """The same for ordinary tensors, in the form that takes torch the least time."""
+
+    @staticmethod
+    def forward(
+        ctx: Context,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        sinks: Tensor | None,
+        problem: Problem,
+        needs_lse: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        needs_lse = needs_lse or mask is not None or sinks is not None  # for their gradients
+        results = kernels.on_device(kernels.forward, q, problem, needs_lse, True)
+        ctx.numbers = problem.numbers()
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*results, *problem.tensors())
+        return results.out, results.lse
+
+    @staticmethod
+    def backward(ctx: Context, *of_outputs: Tensor | None) -> Tensors:
+        grad_out, grad_lse = of_outputs
+        mask_needs_grad = ctx.needs_input_grad[DIFFERENTIABLE_FIELDS.index("mask")]
+        return *_gradients(ctx, grad_out, grad_lse, mask_needs_grad), None, None
+
+
+def _gradients(
+    ctx: Context, grad_out: Tensor | None, grad_lse: Tensor | None, mask_needs_grad: bool
+) -> Tensors:
+    """Of DIFFERENTIABLE_FIELDS, on either route."""
+    out, lse, row_state, *tensors = ctx.saved_tensors
+    problem = Problem.joined(tensors, ctx.numbers)
+    if row_state is None:  # a graph that was traced without gradients
+        out, lse, row_state = _attention(_Forward(problem, trains=True))
+    if grad_out is None:
+        grad_out = out.new_zeros(()).expand_as(out)
+    grads: Tensors = _attention_backward(
+        _Backward(grad_out, grad_lse, out, lse, row_state, mask_needs_grad, problem)
+    )
+    return grads
+
+
+class _AttentionBackward(Operator[_Backward]):
+    """An operator of its own, so that per-example gradients stay on the fused kernels.
+
+    Its derivatives go to the problem's tensors directly, and so none go to forward's results.
+    """
+
+    name, arguments = "_attention_backward", _Backward
+    returns = "(Tensor, Tensor, Tensor, Tensor?, Tensor?)"  # of DIFFERENTIABLE_FIELDS
+
+    def allocate(self, call: _Backward) -> Tensors:
+        others = (call.problem.mask if call.mask_needs_grad else None, call.problem.sinks)
+        grads = kernels.new_gradients(call.problem)
+        return *grads, *(x if x is None else x.new_empty(x.shape) for x in others)
+
+    def run(self, backend: Backend, call: _Backward) -> Tensors:
+        results = Results(call.out, call.lse, call.row_state)
+        return kernels.backward(
+            backend, call.problem, results, call.grad_out, call.grad_lse, call.mask_needs_grad
+        )
+
+    def takes_more_batch_dimensions(self, call: _Backward) -> bool:
+        return call.problem.query_spans is None
+
+    def save(self, ctx: Context, call: _Backward, outputs: Tensors) -> None:
+        ctx.numbers, ctx.mask_needs_grad = call.problem.numbers(), call.mask_needs_grad
+        given = (call.grad_out, call.grad_lse, call.out, call.lse, call.row_state)
+        keep(ctx, *given, *call.problem.tensors())
+
+    def gradients(self, ctx: Context, needed: Mapping[str, bool], of_outputs: Tensors) -> ByName:
+        _refuse_slopes(needed["slopes"])
+        call, direction = (
+            self._saved(ctx),
+            dict(zip(DIFFERENTIABLE_FIELDS, of_outputs, strict=True)),
+        )
+        found = _higher_order.hvp(call.problem, direction, call.grad_out, call.grad_lse)
+        if needed["grad_out"] or needed["grad_lse"]:
+            found["grad_out"], of_grad_lse = _higher_order.jvp(call.problem, direction)
+            found["grad_lse"] = None if call.grad_lse is None else of_grad_lse
+        return found
+
+    def tangents(self, ctx: Context, of_arguments: ByName) -> Tensors:
+        _refuse_slopes(of_arguments["slopes"] is not None)
+        call, t_grad_out = self._saved(ctx), of_arguments["grad_out"]
+        t_grad_out = torch.zeros_like(call.grad_out) if t_grad_out is None else t_grad_out
+        linear = self(call._replace(grad_out=t_grad_out, grad_lse=of_arguments["grad_lse"]))
+        second = _higher_order.hvp(call.problem, of_arguments, call.grad_out, call.grad_lse)
+        pairs = zip(DIFFERENTIABLE_FIELDS, linear, strict=True)
+        return tuple(None if part is None else part + second[name] for name, part in pairs)
+
+    @staticmethod
+    def _saved(ctx: Context) -> _Backward:
+        grad_out, grad_lse, out, lse, row_state, *tensors = ctx.saved_tensors
+        problem = Problem.joined(tensors, ctx.numbers)
+        return _Backward(grad_out, grad_lse, out, lse, row_state, ctx.mask_needs_grad, problem)
+
+
+def _refuse_slopes(vary: bool) -> None:
+    if vary:
+        raise NotImplementedError(
+            "alibi_slopes has no derivative. Detach it, or pass the learned bias as the mask"
+        )
+
+
+_attention, _attention_backward = _Attention(), _AttentionBackward()
+_apply_ordinary = plain_apply(_OrdinaryAttention)

@@ -1,0 +1,30 @@
+"""Which of the two routes a call takes.
+
+Ordinary tensors, under no mode or transform, go straight to the kernels, which saves most of a
+small call's time. All others go through torch's dispatcher, to our operators.
+"""
+
+import torch
+from torch import Tensor
+
+from attnhead_ext import kernels
+from attnhead_ext.autograd._torch_internals import is_under_a_transform
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def ordinary_gradient(arguments: tuple[object, ...]) -> bool | None:
+    """Whether these tensors and numbers need a gradient, or None if they are not ordinary."""
+    if torch.compiler.is_compiling() or is_under_a_transform():
+        return None
+    return kernels.survey(_PLAIN_TYPES, arguments) and torch.is_grad_enabled()
+
+
+def is_ordinary(arguments: tuple[object, ...]) -> bool:
+    """Whether torch's dispatcher would do nothing with these but call the kernel."""
+    return ordinary_gradient(arguments) is not None
+
+
+def is_free_to_read(tensor: Tensor) -> bool:
+    """Whether its elements are at hand: not on a GPU, and not in a trace."""
+    return kernels.is_on_host(tensor) and is_ordinary((tensor,))

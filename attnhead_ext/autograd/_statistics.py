@@ -1,0 +1,65 @@
+"""The operator for statistics of the pattern. Its arguments are detached: it has no derivatives."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from torch import Tensor
+
+from attnhead_ext import kernels
+from attnhead_ext.autograd._operator import Operator, Tensors
+from attnhead_ext.autograd._shards import on_shards
+from attnhead_ext.spec import HeadStats, Problem
+
+
+def statistics(
+    problem: Problem,
+    wanted: Collection[str],
+    targets: Tensor | None = None,
+    counted: Tensor | None = None,
+) -> HeadStats:
+    """Only `counted` queries add to key_mass. It and `targets` are [*batch, heads, queries]."""
+    problem = problem._replace(v=problem.k[..., :0], seeds=None, dropout_p=0.0, tokens_first=False)
+    targets = targets.long() if targets is not None and "target_mass" in wanted else None
+    tensors = [x if x is None else x.detach() for x in (*problem.tensors(), targets, counted)]
+    flags = {name: name in wanted for name in HeadStats._fields}
+
+    def run(*own: Tensor | None) -> list[Tensor]:
+        found = _statistics(_Request(problem.with_tensors(own[:-2]), own[-2], own[-1], **flags))
+        return [x for x in found if x is not None]
+
+    found = iter(on_shards(run, tensors, [*problem.heads_dims(), *[problem.q.ndim - 3] * 2]))
+    return HeadStats(*(next(found) if flag else None for flag in flags.values()))
+
+
+class _Request(NamedTuple):
+    problem: Problem
+    targets: Tensor | None
+    counted: Tensor | None
+    # Which fields of HeadStats are wanted.
+    entropy: bool
+    max_logit: bool
+    argmax: bool
+    key_mass: bool
+    target_mass: bool
+
+    def wanted(self) -> list[str]:
+        return [name for name in HeadStats._fields if getattr(self, name)]
+
+
+class _Statistics(Operator[_Request]):
+    name, arguments = "_statistics", _Request
+    returns = "(Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)"  # the fields of HeadStats
+
+    def allocate(self, call: _Request) -> Tensors:
+        return tuple(kernels.new_statistics(call.problem, call.wanted()))
+
+    def run(self, backend: kernels.Backend, call: _Request) -> Tensors:
+        return tuple(
+            kernels.statistics(backend, call.problem, call.wanted(), call.targets, call.counted)
+        )
+
+    def takes_more_batch_dimensions(self, call: _Request) -> bool:
+        return call.problem.query_spans is None
+
+
+_statistics = _Statistics()

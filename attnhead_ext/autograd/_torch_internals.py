@@ -1,0 +1,92 @@
+"""Every private name of torch that attnhead_ext uses. Any release of torch may move one."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+
+def _find(name: str) -> Any:
+    try:
+        return resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"attnhead_ext needs {name}, which torch {torch.__version__} has moved. "
+            "Update attnhead_ext, or install an earlier torch"
+        ) from error
+
+
+_keys_of_thread = _find("torch._C._dispatch_tls_local_include_set")
+_transforms = _find("torch._C._functorch.get_interpreter_stack")
+_JVP = _find("torch._C._functorch.TransformType.Jvp")
+_BelowAutograd = _find("torch._C._AutoDispatchBelowAutograd")
+_is_forward_mode_on = _find("torch.autograd.forward_ad._is_fwd_grad_enabled")
+_set_forward_mode = _find("torch.autograd.forward_ad._set_fwd_grad_enabled")
+_find("torch.autograd.forward_ad._current_level")
+_find("torch.nn.Module._save_to_state_dict")
+_find("torch.nn.Module._load_from_state_dict")
+
+is_any_autocast_on = _find("torch._C._is_any_autocast_enabled")
+# A Function that serves one level of torch.func, and the context in which it may be applied.
+SingleLevelFunction = _find("torch.autograd.function._SingleLevelFunction")
+allowing_single_level = _find("torch._functorch.utils.enable_single_level_autograd_function")
+# For subclasses of Tensor.
+without_subclass_handlers = _find("torch._C.DisableTorchFunctionSubclass")
+no_subclass_handler = _find("torch._C._disabled_torch_function_impl")
+map_only = _find("torch.utils._pytree.tree_map_only")
+
+# The dispatch keys that a thread with no mode or transform has switched on.
+_UNUSUAL_KEYS = ~(
+    torch.DispatchKeySet(torch.DispatchKey.ADInplaceOrView)
+    | torch.DispatchKeySet(torch.DispatchKey.BackendSelect)
+).raw_repr()
+
+
+def is_under_a_transform() -> bool:
+    """Or under a dispatch mode, a tracer or forward-mode autograd."""
+    return forward_ad._current_level >= 0 or _keys_of_thread().raw_repr() & _UNUSUAL_KEYS != 0
+
+
+def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`apply` without its search for transforms, which our callers have dealt with."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
+
+
+def nested_jvps() -> int:
+    return sum(level.key() == _JVP for level in _transforms() or ())
+
+
+def autograd_modes() -> tuple[bool, bool]:
+    """Whether reverse mode and forward mode are on."""
+    return torch.is_grad_enabled(), _is_forward_mode_on()
+
+
+@contextmanager
+def below_autograd(reverse_mode: bool, forward_mode: bool) -> Iterator[None]:
+    """Operators skip this level's derivatives. The modes are for the outer levels of torch.func."""
+    with torch.set_grad_enabled(reverse_mode), _set_forward_mode(forward_mode), _BelowAutograd():
+        yield
+
+
+class WithOwnState(nn.Module):
+    """A module that adds to its state_dict. Torch's public hooks live in each instance, so they
+    would be missing from a module that was pickled before it had them."""
+
+    def _add_own_state(self, state: dict[str, Tensor], prefix: str) -> None:
+        raise NotImplementedError
+
+    def _take_own_state(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Before the parameters are loaded. `state` is torch's copy."""
+        raise NotImplementedError
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        self._add_own_state(destination, prefix)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
+        self._take_own_state(state, prefix)
+        super()._load_from_state_dict(state, prefix, *others)

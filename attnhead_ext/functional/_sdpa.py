@@ -1,0 +1,75 @@
+"""The drop-in for torch.nn.functional.scaled_dot_product_attention."""
+
+import math
+
+from torch import Tensor
+
+from attnhead_ext import spec
+from attnhead_ext.autograd import attend
+from attnhead_ext.functional._inputs import Inputs, checked_inputs, is_causal_limit
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Torch's function of this name, on our kernels.
+
+    As in torch, and unlike `attention`, `is_causal` lets query i see the keys up to i.
+    """
+    spec.require_flag("is_causal", is_causal)
+    spec.require_flag("enable_gqa", enable_gqa)
+    from_start = True
+    if attn_mask is not None and (limit := spec.causal_limit(attn_mask)) is not None:
+        from_start = is_causal or limit.from_start
+        if is_causal_limit(attn_mask, query, key, from_start):
+            attn_mask, is_causal = None, True
+    names = ("query", "key", "value", "attn_mask")
+    match_heads = _group_heads if enable_gqa else _broadcast_heads
+    q, k, v, mask = checked_inputs(names, query, key, value, attn_mask, match_heads, enable_gqa)
+    problem = spec.describe(
+        q, k, v, mask, causal=is_causal, scale=scale, dropout_p=dropout_p, from_start=from_start
+    )
+    out, _ = attend(problem, needs_lse=False)
+    return spec.shaped_like_inputs(out, query, key, value)
+
+
+def _group_heads(q: Tensor, k: Tensor, v: Tensor) -> Inputs:
+    spec.require_grouped_heads(("key", k), ("query", q))
+    spec.require_grouped_heads(("value", v), ("query", q))
+    return _with_equal_kv_heads(q, k, v)
+
+
+def _broadcast_heads(q: Tensor, k: Tensor, v: Tensor) -> Inputs:
+    """Torch broadcasts heads like a batch."""
+    if q.shape[-3] == 1:
+        q = _repeat_heads(q, v.shape[-3] if k.shape[-3] == 1 else k.shape[-3])
+    for name, shared in (("key", k), ("value", v)):
+        if shared.shape[-3] not in (1, q.shape[-3]):
+            raise ValueError(
+                f"{name} has {shared.shape[-3]} heads, but query has {q.shape[-3]}; "
+                "grouped heads need enable_gqa=True"
+            )
+    return _with_equal_kv_heads(q, k, v)
+
+
+def _with_equal_kv_heads(q: Tensor, k: Tensor, v: Tensor) -> Inputs:
+    """Torch lets K and V differ in theirs."""
+    if k.shape[-3] == v.shape[-3]:
+        return q, k, v
+    heads = math.lcm(k.shape[-3], v.shape[-3])
+    return q, _repeat_heads(k, heads), _repeat_heads(v, heads)
+
+
+def _repeat_heads(tensor: Tensor, heads: int) -> Tensor:
+    *batch, own, tokens, dim = tensor.shape
+    if own == heads:
+        return tensor
+    return tensor.unsqueeze(-3).expand(*batch, own, heads // own, tokens, dim).flatten(-4, -3)

@@ -1,0 +1,51 @@
+"""Every private name of transformers that attnhead_ext uses. Any release may move one.
+
+Importing this file does not import transformers.
+"""
+
+import inspect
+from typing import Any
+
+from torch import nn
+
+# The functions of masking_utils that make the parts of a mask, and for each the variable that its
+# result closes over.
+MASK_MAKERS = {
+    "and_masks": "mask_functions",
+    "sliding_window_overlay": "sliding_window",
+    "sliding_window_bidirectional_overlay": "sliding_window",
+    "remap_positions_for_packed_sequence": "mask_function",
+    "packed_sequence_mask_function": "packed_sequence_mask",
+}
+
+
+def backend_of(config: Any) -> str | None:
+    return config._attn_implementation  # type: ignore[no-any-return]
+
+
+def set_backend(config: Any, name: str | None) -> None:
+    config._attn_implementation = name
+
+
+def calls_a_backend(module: nn.Module) -> bool:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+
+
+def collected_outputs() -> list[str]:
+    """What the running model gathers from its layers, such as "attentions"."""
+    from transformers.utils import output_capturing
+
+    return list(output_capturing._active_collector.get() or ())
+
+
+def origin_of(mask_function: Any) -> tuple[str | None, Any]:
+    """Which of MASK_MAKERS made it, and from what. None if it is of no known kind."""
+    is_theirs = getattr(mask_function, "__module__", None) == "transformers.masking_utils"
+    if not (is_theirs and mask_function.__closure__):
+        return None, None
+    cells = zip(mask_function.__code__.co_freevars, mask_function.__closure__, strict=True)
+    given = {name: cell.cell_contents for name, cell in cells}
+    maker = mask_function.__qualname__.split(".")[0]
+    is_known = maker in MASK_MAKERS and MASK_MAKERS[maker] in given
+    return (maker, given[MASK_MAKERS[maker]]) if is_known else (None, None)

@@ -1,0 +1,62 @@
+"""Choosing kernels and running them on checked arguments. No other package imports `_C`.
+
+Private. The names here are for the other packages of attnhead_ext.
+"""
+
+from attnhead_ext.kernels import _families as families
+from attnhead_ext.kernels import _verdict as verdicts
+from attnhead_ext.kernels._backend import (
+    CPU_INSTRUCTION_SETS,
+    Backend,
+    cpu_instruction_set,
+    cuda_kernel,
+    is_on_host,
+    on_device,
+    only_family,
+)
+from attnhead_ext.kernels._build import BUILD, are_canonical, survey
+from attnhead_ext.kernels._outputs import (
+    Gradients,
+    Results,
+    new_gradients,
+    new_results,
+    new_statistics,
+    rounded,
+    zeroed_sums,
+)
+from attnhead_ext.kernels._passes import backward, forward, statistics
+from attnhead_ext.kernels._stages import new_product, product, softmax, softmax_backward
+from attnhead_ext.kernels._table import Choice, Job, choice_for, may_run_fused
+
+__all__ = [
+    "BUILD",
+    "CPU_INSTRUCTION_SETS",
+    "Backend",
+    "Choice",
+    "Gradients",
+    "Job",
+    "Results",
+    "are_canonical",
+    "backward",
+    "choice_for",
+    "cpu_instruction_set",
+    "cuda_kernel",
+    "families",
+    "forward",
+    "is_on_host",
+    "may_run_fused",
+    "new_gradients",
+    "new_product",
+    "new_results",
+    "new_statistics",
+    "on_device",
+    "only_family",
+    "product",
+    "rounded",
+    "softmax",
+    "softmax_backward",
+    "statistics",
+    "survey",
+    "verdicts",
+    "zeroed_sums",
+]

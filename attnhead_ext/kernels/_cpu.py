@@ -1,0 +1,36 @@
+"""Launching the CPU's fused kernels, which take every dtype, layout and option."""
+
+import torch
+from torch import Tensor
+
+from attnhead_ext.kernels import _outputs
+from attnhead_ext.kernels._backend import Backend
+from attnhead_ext.kernels._outputs import Backward, Gradients, QueryStatistics, Results
+from attnhead_ext.spec import Problem
+
+_FEWEST_QUERIES_PER_SPLIT = 128
+_MOST_SPLITS = 1024
+
+
+def forward(backend: Backend, problem: Problem, results: Results) -> None:
+    backend.kernels.attention(problem, None, results, None)
+
+
+def backward(backend: Backend, problem: Problem, given: Backward) -> Gradients:
+    sums = _outputs.new_gradients(problem, problem.arithmetic)
+    backend.kernels.attention_backward(problem, None, given, sums, None, None)
+    return _outputs.rounded(problem, sums)
+
+
+def statistics(
+    backend: Backend, problem: Problem, per_query: QueryStatistics, key_mass: Tensor | None
+) -> None:
+    """With few heads, each one's queries are split among threads, which add up mass apart."""
+    most = min(-(-problem.q.shape[-2] // _FEWEST_QUERIES_PER_SPLIT), _MOST_SPLITS)
+    splits = min(-(-backend.kernels.busy_tasks() // problem.q.shape[:-2].numel()), most)
+    parts = None if key_mass is None else key_mass.unsqueeze(-2)
+    if parts is not None and splits > 1:
+        parts = parts.repeat_interleave(splits, -2)
+    backend.kernels.statistics(problem, None, per_query, parts, splits)
+    if parts is not None and splits > 1:
+        torch.sum(parts, -2, out=key_mass)

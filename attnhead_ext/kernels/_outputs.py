@@ -1,0 +1,123 @@
+"""The tensors that the kernels write, and allocating them. The bindings read these by name."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnhead_ext.spec import HeadStats, Problem
+
+
+class Results(NamedTuple):
+    """What forward writes. Only backward needs `row_state`."""
+
+    out: Tensor
+    lse: Tensor | None
+    row_state: Tensor | None
+
+
+class Backward(NamedTuple):
+    """What a backward pass has beside its Problem."""
+
+    results: Results
+    grad_out: Tensor
+    grad_lse: Tensor | None
+    grad_mask: Tensor | None  # zeroed, for the kernels to add to
+
+
+class Gradients(NamedTuple):
+    grad_q: Tensor
+    grad_k: Tensor
+    grad_v: Tensor
+
+
+class QueryStatistics(NamedTuple):
+    """Each is [*batch, heads, queries]. The kernels read the first two, and write the others."""
+
+    targets: Tensor | None
+    counted: Tensor | None  # only these queries add to key_mass
+    entropy: Tensor | None
+    max_logit: Tensor | None
+    target_mass: Tensor | None
+    argmax: Tensor | None
+
+
+def new_results(problem: Problem, needs_lse: bool, trains: bool) -> Results:
+    q, lse, row_state = problem.q, None, None
+    shape, value_dim = q.shape, problem.v.shape[-1]
+    if shape[-1] == value_dim and not problem.tokens_first and q.is_contiguous():
+        out = torch.empty_like(q)  # the quickest way to allocate
+    else:
+        out = _new(problem, [*shape[:-1], value_dim])
+    if needs_lse:
+        lse = _new(problem, shape[:-1], problem.arithmetic, unowned=-math.inf)
+    if trains:
+        # Each row's softmax shift and sum, and maybe its output, neither rounded nor scaled for
+        # dropout. A sink's gradient is a sum over all rows, in which 16-bit rounding would add up.
+        # And for a row with one key, only the unscaled output gives dS as exactly zero.
+        keeps_out = problem.dropout_p > 0 or (problem.sinks is not None and q.element_size() == 2)
+        columns = 2 + value_dim if keeps_out else 2
+        row_state = _new(problem, [*shape[:-1], columns], problem.arithmetic)
+    return tuple.__new__(Results, (out, lse, row_state))  # half the time of Results(...)
+
+
+def new_gradients(problem: Problem, dtype: torch.dtype | None = None) -> Gradients:
+    grads = Gradients(*(_new(problem, x.shape, dtype) for x in (problem.q, problem.k, problem.v)))
+    if problem.kv_lengths is not None:
+        grads.grad_k.zero_(), grads.grad_v.zero_()
+    return grads
+
+
+def zeroed_sums(problem: Problem) -> Gradients:
+    """For gradients that are added up piece by piece, and then `rounded`."""
+    return Gradients(*(x.zero_() for x in new_gradients(problem, problem.arithmetic)))
+
+
+def rounded(problem: Problem, sums: Gradients) -> Gradients:
+    dtype = problem.q.dtype
+    return sums if sums.grad_q.dtype == dtype else Gradients(*(x.to(dtype) for x in sums))
+
+
+def zeroed_mask_gradient(problem: Problem, mask: Tensor) -> Tensor:
+    """Where the kernels add up the gradient. The caller then sums it to the mask's shape.
+
+    Heads that add to one matrix must take turns. So each gets its own, where that is no larger
+    than a few times its queries.
+    """
+    q = problem.q
+    is_small = mask.shape[-2] * mask.shape[-1] <= 4 * q.shape[-2] * q.shape[-1]
+    shape = (*q.shape[:-2], *mask.shape[-2:]) if is_small else mask.shape
+    return q.new_zeros(shape, dtype=problem.arithmetic)
+
+
+def new_statistics(problem: Problem, wanted: Collection[str]) -> HeadStats:
+    """The values are those of a query in no sequence."""
+    per_query = problem.q.shape[:-1]
+
+    def new(name: str, value: float, shape: Sequence[int] = per_query) -> Tensor | None:
+        dtype = torch.long if name == "argmax" else problem.arithmetic
+        return problem.q.new_full(shape, value, dtype=dtype) if name in wanted else None
+
+    return HeadStats(
+        entropy=new("entropy", 0),
+        max_logit=new("max_logit", -math.inf),
+        argmax=new("argmax", -1),
+        key_mass=new("key_mass", 0, (*per_query[:-1], problem.k.shape[-2])),
+        target_mass=new("target_mass", 0),
+    )
+
+
+def _new(
+    problem: Problem, shape: Sequence[int], dtype: torch.dtype | None = None, unowned: float = 0.0
+) -> Tensor:
+    """In a packed call, tokens in no sequence keep `unowned`."""
+    if not problem.tokens_first:
+        return problem.q.new_empty(*shape, dtype=dtype)
+    dim, sizes = problem.q.ndim - 3, list(shape)
+    sizes[dim], sizes[dim + 1] = sizes[dim + 1], sizes[dim]
+    new = problem.q.new_empty(sizes, dtype=dtype)
+    if problem.query_spans is not None:
+        new.fill_(unowned)
+    return new.transpose(dim, dim + 1).detach()  # a Function's output must not be a view

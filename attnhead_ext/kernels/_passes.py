@@ -1,0 +1,116 @@
+"""Forward, backward and statistics: each runs the table's kernel, and does what follows from it."""
+
+import math
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from attnhead_ext import _dropout
+from attnhead_ext.kernels import _masks, _outputs, _table
+from attnhead_ext.kernels._backend import Backend
+from attnhead_ext.kernels._outputs import Backward, Gradients, QueryStatistics, Results
+from attnhead_ext.spec import HeadStats, Problem
+
+
+def forward(backend: Backend, problem: Problem, needs_lse: bool, trains: bool) -> Results:
+    results = _outputs.new_results(problem, needs_lse, trains)
+    if backend.cuda is None:
+        problem.require_valid_values()
+    if not problem.has_no_queries():
+        run = _table.choose(backend, problem, "training" if trains else "inference").forward
+        assert run is not None
+        run(
+            backend,
+            problem if problem.mask is None else _masks.with_readable_mask(problem),
+            results,
+        )
+    if problem.dropout_p > 0:  # the kernels zero the dropped weights, but do not scale the others
+        results.out.mul_(_dropout.factor(problem.dropout_p))
+    return results
+
+
+def statistics(
+    backend: Backend,
+    problem: Problem,
+    wanted: Collection[str],
+    targets: Tensor | None,
+    counted: Tensor | None,
+) -> HeadStats:
+    found = _outputs.new_statistics(problem, wanted)
+    if backend.cuda is None:
+        problem.require_valid_values()
+    if problem.has_no_queries():
+        return found
+    job: _table.Job = "statistics" if found.key_mass is None else "key_mass"
+    run = _table.choose(backend, problem, job).statistics
+    assert run is not None
+    per_query = QueryStatistics(
+        targets, counted, found.entropy, found.max_logit, found.target_mass, found.argmax
+    )
+    run(backend, _masks.with_readable_mask(problem), per_query, found.key_mass)
+    return found
+
+
+def backward(
+    backend: Backend,
+    problem: Problem,
+    results: Results,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    mask_needs_grad: bool,
+) -> tuple[Tensor | None, ...]:
+    """The gradients of q, k, v, the mask and the sinks."""
+    mask, sinks = problem.mask if mask_needs_grad else None, problem.sinks
+    # A bias that is the same for all of a row's keys has a gradient in closed form.
+    shifts_rows = mask is not None and mask.shape[-1] == 1
+    grad_mask = (
+        None if mask is None or shifts_rows else _outputs.zeroed_mask_gradient(problem, mask)
+    )
+    unscaled, lse, row_state = results
+    assert row_state is not None
+    if row_state.shape[-1] > 2:
+        row_state, unscaled = row_state[..., :2], row_state[..., 2:]
+    factor = _dropout.factor(problem.dropout_p)
+    if factor == 1:
+        given = Backward(Results(results.out, lse, row_state), grad_out, grad_lse, grad_mask)
+    else:
+        saved = Results(unscaled.to(grad_out.dtype), lse, row_state)
+        given = Backward(saved, grad_out * factor, grad_lse, grad_mask)
+    grads = _gradients(backend, problem, given)
+
+    grad_sinks = None
+    if sinks is not None:
+        per_row = _sink_gradients(sinks, factor * (grad_out * unscaled).sum(-1), given)
+        grad_sinks = per_row.sum_to_size(*sinks.shape, 1).squeeze(-1).contiguous()
+    if shifts_rows:
+        grad_mask = _lse_gradients(given) if sinks is None else _lse_gradients(given) - per_row
+        grad_mask = grad_mask.unsqueeze(-1)
+    if mask is not None and grad_mask is not None:
+        grad_mask = grad_mask.sum_to_size(mask.shape).to(mask.dtype).contiguous()
+    return *grads, grad_mask, grad_sinks
+
+
+def _gradients(backend: Backend, problem: Problem, given: Backward) -> Gradients:
+    if problem.has_no_queries():
+        return _outputs.rounded(problem, _outputs.zeroed_sums(problem))
+    run = _table.choose(backend, problem, "backward").backward
+    assert run is not None
+    return run(backend, _masks.with_readable_mask(problem), given)
+
+
+def _sink_gradients(sinks: Tensor, dots: Tensor, given: Backward) -> Tensor:
+    """Each row's part, from its dO . O. A sink is a key whose dP is zero."""
+    lse = given.results.lse
+    assert lse is not None
+    per_row = (sinks[..., None] - lse).exp() * (_lse_gradients(given) - dots)
+    return per_row.masked_fill(lse == -math.inf, 0)
+
+
+def _lse_gradients(given: Backward) -> Tensor:
+    """What the gradients of all of a row's logits add up to."""
+    lse = given.results.lse
+    assert lse is not None
+    if given.grad_lse is None:
+        return torch.zeros_like(lse)
+    return given.grad_lse.masked_fill(lse == -math.inf, 0)

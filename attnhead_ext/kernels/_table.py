@@ -1,0 +1,182 @@
+"""Every kernel for attention and its statistics, fastest first, with what each one takes.
+
+A call goes to the first kernel of its device that does its job and does not refuse it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+from attnhead_ext.kernels import _blockwise, _cpu, _decode, _families, _tensor_cores
+from attnhead_ext.kernels._backend import Backend
+from attnhead_ext.kernels._outputs import Backward, Gradients, QueryStatistics
+from attnhead_ext.kernels._tensor_cores import Forward
+from attnhead_ext.spec import MAX_LENGTH, Problem
+
+MAX_FUSED_DIM = 256  # as in csrc/cuda, which a test holds it to
+_MOST_DECODED_QUERIES = 8
+
+# "training" is a forward pass that backward may follow. "key_mass" is statistics with that one.
+Job = Literal["inference", "training", "backward", "statistics", "key_mass"]
+
+# Says why a kernel does not take a call, or returns None. Backward reads what forward saved in
+# that kernel's own units, so for those two jobs nothing but shapes and dtypes may decide.
+Need = Callable[[Problem, Job], str | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    name: str
+    family: str | None  # as which `attnhead check` passes or fails it; None for the CPU's
+    needs: tuple[Need, ...] = ()
+    forward: Forward | None = None
+    backward: Callable[[Backend, Problem, Backward], Gradients] | None = None
+    statistics: Callable[[Backend, Problem, QueryStatistics, Tensor | None], None] | None = None
+
+    def does(self, job: Job) -> bool:
+        """Backward needs forward's scores bit for bit, so a kernel without one only infers."""
+        if job in ("statistics", "key_mass"):
+            return self.statistics is not None
+        return (self.forward if job == "inference" else self.backward) is not None
+
+    def refusal(self, backend: Backend, problem: Problem, job: Job) -> str | None:
+        if self.family is not None and self.family in backend.passed_over:
+            return backend.passed_over[self.family]
+        for need in self.needs:
+            if (reason := need(problem, job)) is not None:
+                return reason
+        return None
+
+
+def _few_queries(problem: Problem, job: Job) -> str | None:
+    shape = problem.q.shape
+    is_few = shape[-2] <= _MOST_DECODED_QUERIES and shape[-3] * shape[-2] <= MAX_LENGTH
+    if is_few and problem.seeds is None and problem.query_spans is None:
+        return None
+    return f"it takes up to {_MOST_DECODED_QUERIES} queries, without dropout or packing"
+
+
+def _tensor_core_inputs(problem: Problem, job: Job) -> str | None:
+    return _why_not_on_tensor_cores(problem.q, problem.v)
+
+
+def _why_not_on_tensor_cores(q: Tensor, v: Tensor) -> str | None:
+    if q.element_size() != 2:
+        return "it takes float16 and bfloat16"
+    if max(q.shape[-1], v.shape[-1]) > MAX_FUSED_DIM:
+        return f"it takes head dims up to {MAX_FUSED_DIM}"
+    return None
+
+
+def _is_cache(problem: Problem, job: Job) -> bool:
+    is_decoding = _few_queries(problem, job) is None
+    return job == "inference" and (problem.kv_lengths is not None or is_decoding)
+
+
+def _cache_in_chunks(problem: Problem, job: Job) -> str | None:
+    if _is_cache(problem, job) and not all(map(_tensor_cores.is_chunked, (problem.k, problem.v))):
+        return "it would have to copy the cache, whose rows are not whole, aligned 16-byte chunks"
+    return None
+
+
+def _tma_inputs(problem: Problem, job: Job) -> str | None:
+    if 0 in (*problem.k.shape[-2:], problem.v.shape[-1]):
+        return "TMA cannot address a tensor with no tokens or no dims"
+    if _is_cache(problem, job) and not all(map(_tensor_cores.suits_tma, (problem.k, problem.v))):
+        return "it would have to copy the cache, whose strides TMA cannot follow"
+    return None
+
+
+def _any_order(problem: Problem, job: Job) -> str | None:
+    if job in ("backward", "key_mass") and torch.are_deterministic_algorithms_enabled():
+        return "its blocks add to the result in any order, and deterministic algorithms are on"
+    return None
+
+
+_ON_TENSOR_CORES = (_tensor_core_inputs, _cache_in_chunks, _any_order)
+
+KERNELS = (
+    Kernel("cpu decode", None, (_few_queries,), forward=_decode.fused),
+    Kernel("cpu fused", None, (), _cpu.forward, _cpu.backward, _cpu.statistics),
+    Kernel(
+        "sm80 decode",
+        _families.SM80_DECODE,
+        (_few_queries, *_ON_TENSOR_CORES),
+        forward=_tensor_cores.on_chunks(_decode.fused),
+    ),
+    Kernel(
+        "sm90 fused",
+        _families.SM90_FUSED,
+        (*_ON_TENSOR_CORES, _tma_inputs),
+        forward=_tensor_cores.hopper_forward,
+        backward=partial(_tensor_cores.backward, on_hopper=True),
+    ),
+    Kernel(
+        "sm80 fused",
+        _families.SM80_FUSED,
+        _ON_TENSOR_CORES,
+        forward=_tensor_cores.forward,
+        backward=_tensor_cores.backward,
+    ),
+    Kernel(
+        "sm80 statistics",
+        _families.SM80_STATISTICS,
+        _ON_TENSOR_CORES,
+        statistics=_tensor_cores.statistics,
+    ),
+    Kernel("blockwise decode", _families.BLOCKWISE, (_few_queries,), forward=_decode.on_stages),
+    Kernel(
+        "blockwise",
+        _families.BLOCKWISE,
+        forward=_blockwise.forward,
+        backward=_blockwise.backward,
+        statistics=_blockwise.statistics,
+    ),
+)
+
+# By whether the device is the CPU, and by job.
+_CANDIDATES = {
+    (is_cpu, job): [x for x in KERNELS if (x.family is None) == is_cpu and x.does(job)]
+    for is_cpu in (True, False)
+    for job in get_args(Job)
+}
+
+
+def choose(backend: Backend, problem: Problem, job: Job) -> Kernel:
+    for kernel in _CANDIDATES[backend.cuda is None, job]:
+        if kernel.refusal(backend, problem, job) is None:
+            return kernel
+    reasons = (f"{name}: {why}" for name, why in _refusals(backend, problem, job).items())
+    raise RuntimeError("\n  ".join([f"no kernel may run this call's {job}", *reasons]))
+
+
+class Choice(NamedTuple):
+    kernel: str
+    passed_over: dict[str, str]  # the kernels before it in the table, each with its reason
+
+
+def choice_for(backend: Backend, problem: Problem, job: Job) -> Choice:
+    if problem.has_no_queries():
+        return Choice("none", {})
+    return Choice(choose(backend, problem, job).name, _refusals(backend, problem, job))
+
+
+def _refusals(backend: Backend, problem: Problem, job: Job) -> dict[str, str]:
+    """Up to the first kernel that takes the call."""
+    refusals = {}
+    for kernel in _CANDIDATES[backend.cuda is None, job]:
+        if (reason := kernel.refusal(backend, problem, job)) is None:
+            break
+        refusals[kernel.name] = reason
+    return refusals
+
+
+def may_run_fused(backend: Backend | None, q: Tensor, v: Tensor) -> bool:
+    """On a GPU. In a trace, there is no backend to ask."""
+    families = (_families.SM90_FUSED, _families.SM80_FUSED)
+    is_usable = backend is None or any(name not in backend.passed_over for name in families)
+    return is_usable and _why_not_on_tensor_cores(q, v) is None

@@ -1,1 +1,0 @@
-"""Argument checks, operators and autograd Functions. Private: import from attnhead_ext."""

@@ -1,0 +1,181 @@
+"""The description of one attention call, and how users' options become it."""
+
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
+from typing import NamedTuple, TypedDict
+
+import torch
+from torch import Tensor
+
+from attnhead_ext import _dropout
+from attnhead_ext.spec import _options
+from attnhead_ext.spec._inputs import arithmetic_dtype
+from attnhead_ext.spec._options import Window
+from attnhead_ext.spec._require import require_flag
+
+
+class SequenceOptions(TypedDict, total=False):
+    """The options that `attention` and `attention_packed` share. See docs/options.md."""
+
+    causal: bool
+    scale: float | None
+    dropout_p: float
+    window: Window | None
+    keep_first: int
+    softcap: float | None
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+
+
+class Options(SequenceOptions, total=False):
+    kv_lengths: Tensor | None
+
+
+class Problem(NamedTuple):
+    """The operators' schemas are made from these fields, and the bindings read them by name.
+
+    A new field goes last, with a default that means "off", so that exported programs still load.
+
+    The options have every batch dimension, but may have a size of 1 in it. A packed call has no
+    batch dimensions, but for one in its spans and seeds.
+    """
+
+    q: Tensor  # [*batch, heads, queries, dim]
+    k: Tensor  # [*batch, kv heads, keys, dim]
+    v: Tensor  # [*batch, kv heads, keys, value dim]
+    mask: Tensor | None  # broadcasts to [*batch, heads, queries, keys]
+    sinks: Tensor | None  # [*batch, heads]
+    slopes: Tensor | None  # [*batch, heads]
+    windows: Tensor | None  # [*batch, heads, 2]; takes the place of `left` and `right`
+    kv_lengths: Tensor | None  # [*batch]
+    query_spans: Tensor | None  # [sequences, 2]
+    key_spans: Tensor | None  # [sequences, 2]
+    seeds: Tensor | None  # [*batch, heads]; present for dropout
+    scale: float
+    softcap: float  # 0 for none
+    dropout_p: float
+    causal: bool
+    from_start: bool  # query i sits at key i, and not the last query at the last key
+    left: int  # of the window; -1 is unbounded
+    right: int
+    keep_first: int
+    tokens_first: bool  # lays out the output and the gradients as [*batch, tokens, heads, dim]
+
+    @property
+    def arithmetic(self) -> torch.dtype:
+        return arithmetic_dtype(self.q.dtype)
+
+    def has_no_queries(self) -> bool:
+        return self.q.numel() == 0 and 0 in self.q.shape[:-1]
+
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return _get_tensors(self)  # type: ignore[no-any-return]
+
+    def differentiable(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+        """Those of DIFFERENTIABLE_FIELDS."""
+        return self.q, self.k, self.v, self.mask, self.sinks
+
+    def with_tensors(self, tensors: Sequence[Tensor | None]) -> "Problem":
+        return self._replace(**dict(zip(_TENSOR_FIELDS, tensors, strict=True)))  # type: ignore[arg-type]
+
+    def numbers(self) -> tuple[float, ...]:
+        return _get_numbers(self)  # type: ignore[no-any-return]
+
+    @staticmethod
+    def joined(tensors: Sequence[Tensor | None], numbers: Sequence[float]) -> "Problem":
+        return Problem._make(_in_field_order((*tensors, *numbers)))
+
+    def heads_dims(self) -> list[int | None]:
+        """The dimension in which each of `tensors()` has its heads."""
+        others: dict[str, int | None] = {"kv_lengths": None, "query_spans": None, "key_spans": None}
+        if self.query_spans is not None:
+            others["seeds"] = 1
+        return [others.get(name, self.q.ndim - 3) for name in _TENSOR_FIELDS]
+
+    def require_valid_values(self) -> None:
+        """Reads the integer tensors, so this is for the CPU. On a GPU the kernels clamp them."""
+        if self.kv_lengths is not None:
+            keys = self.k.shape[-2]
+            for length in self.kv_lengths.reshape(-1).tolist():
+                if not 0 <= length <= keys:
+                    raise ValueError(f"kv_lengths holds {length}, and must be from 0 to k's {keys}")
+        if self.windows is not None and self.windows.numel():
+            _options.checked_count("a side of window", int(self.windows.min()), least=-1)
+        if self.query_spans is not None:
+            self._read_spans()
+
+    def sequences(self) -> Iterator[tuple["Problem", slice, slice]]:
+        """Problems that are not packed, each with the rows of q and of k that it has.
+
+        For a packed call, the host must wait for the offsets.
+        """
+        if self.query_spans is None:
+            yield self, slice(0, None), slice(0, None)
+            return
+        unpacked = self._replace(query_spans=None, key_spans=None)
+        for index, (rows, keys) in enumerate(zip(*self._read_spans(), strict=True)):
+            q, k, v = self.q[:, rows], self.k[:, keys], self.v[:, keys]
+            seeds = None if self.seeds is None else self.seeds[index]
+            yield unpacked._replace(q=q, k=k, v=v, seeds=seeds), rows, keys
+
+    def _read_spans(self) -> tuple[list[slice], list[slice]]:
+        assert self.query_spans is not None
+        assert self.key_spans is not None
+        return (
+            _options.read_spans("q_offsets", self.query_spans, self.q.shape[-2]),
+            _options.read_spans("kv_offsets", self.key_spans, self.k.shape[-2]),
+        )
+
+
+DIFFERENTIABLE_FIELDS = ("q", "k", "v", "mask", "sinks")
+
+_TENSOR_FIELDS = [
+    x for x, kind in Problem.__annotations__.items() if kind in (Tensor, Tensor | None)
+]
+_NUMBER_FIELDS = [name for name in Problem._fields if name not in _TENSOR_FIELDS]
+_get_tensors = itemgetter(*map(Problem._fields.index, _TENSOR_FIELDS))
+_get_numbers = itemgetter(*map(Problem._fields.index, _NUMBER_FIELDS))
+_in_field_order = itemgetter(*map((_TENSOR_FIELDS + _NUMBER_FIELDS).index, Problem._fields))
+
+
+def describe(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    window: Window | None = None,
+    keep_first: int = 0,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    kv_lengths: Tensor | None = None,
+    spans: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
+    from_start: bool = False,
+    tokens_first: bool = False,
+) -> Problem:
+    """Checks the options, and draws dropout's seeds. The caller has checked the other tensors."""
+    if causal is not True and causal is not False:
+        require_flag("causal", causal)
+    scale = _options.checked_scale(scale, q.shape[-1])
+    windows, left, right = (None, -1, -1) if window is None else _options.checked_window(window, q)
+    if type(keep_first) is not int or keep_first != 0:
+        keep_first = _options.checked_count("keep_first", keep_first, least=0)
+    softcap = 0.0 if softcap is None else _options.checked_positive("softcap", softcap)
+    slopes = None if alibi_slopes is None else _options.checked_slopes(alibi_slopes, q)
+    sinks = None if sinks is None else _options.checked_per_head("sinks", sinks, q)
+    kv_lengths = None if kv_lengths is None else _options.checked_lengths(kv_lengths, q)
+    if type(dropout_p) is not float or dropout_p != 0:
+        dropout_p = _options.checked_rate("dropout_p", dropout_p)
+    (query_spans, key_spans), seeds = spans, None
+    if dropout_p:
+        batch = q.shape[:-3] if query_spans is None else query_spans.shape[:1]
+        seeds = _dropout.draw_seeds((*batch, q.shape[-3]), q.device)
+    # Each variable has its field's name. Keywords would take a tenth of a small call's time.
+    return tuple.__new__(Problem, (
+        q, k, v, mask, sinks, slopes, windows, kv_lengths, query_spans, key_spans, seeds,
+        scale, softcap, dropout_p, causal, from_start, left, right, keep_first, tokens_first,
+    ))  # fmt: skip

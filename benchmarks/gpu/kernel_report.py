@@ -1,0 +1,149 @@
+"""Prints what the CUDA kernels do on the emulator, and what ptxas makes of them.
+
+Every figure is a count. None is a timing, and none needs a GPU.
+"""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+
+sys.path += [str(Path(__file__).resolve().parents[2] / x) for x in ("tests/support", "csrc")]
+import attnhead_ext as ah
+import emulator
+import machine_code
+import toolchain
+from attnhead_ext._accuracy import value_and_gradients
+from attnhead_ext._unfused import staged_attention
+
+# The operations that a kernel needs for each visible query-key pair and dim.
+USEFUL_OPERATIONS = {
+    "fused_forward": 4,
+    "fused_backward": 10,
+    "decode": 4,
+    "fused_statistics": 2,
+    "tensor_core_product": 2,
+}
+USEFUL_OPERATIONS |= {"hopper_forward": 4, "hopper_backward": 10}
+DECODING_HEADS = 8
+HEADINGS = (
+    "registers",
+    "shared\nKiB",
+    "spilled\nbytes",
+    "blocks\nper SM",
+    "bank conflicts\n/ shared passes",
+    "loads under\n16 bytes",
+    "global bytes\n/ fewest",
+    "tensor work\n/ useful",
+)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One head, forward and backward."""
+
+    tokens: int
+    dim: int
+    dtype: torch.dtype = torch.bfloat16
+    causal: bool = False
+    mask_dtype: torch.dtype | None = None
+    staged: bool = False
+    decoding: bool = False  # one query, for each of DECODING_HEADS that share K and V
+    statistics: bool = False
+
+    def __str__(self) -> str:
+        words = [str(self.dtype), f"dim {self.dim}"]
+        words += [
+            name for name in ("causal", "staged", "decoding", "statistics") if getattr(self, name)
+        ]
+        words += [f"{self.mask_dtype} mask"] if self.mask_dtype else []
+        return " ".join(words).replace("torch.", "")
+
+    @property
+    def visible_pairs(self) -> int:
+        if self.decoding:
+            return DECODING_HEADS * self.tokens
+        return self.tokens * (self.tokens + 1) // 2 if self.causal else self.tokens**2
+
+    def launches(self, architecture: int) -> list[Any]:
+        *inputs, grad = torch.randn(4, self.tokens, self.dim, dtype=self.dtype)
+        shape = (self.tokens, self.tokens)
+        mask = torch.randn(shape).clamp(min=0).to(self.mask_dtype) if self.mask_dtype else None
+        attend = staged_attention if self.staged else ah.attention
+        kernel = "sm90" if architecture == 90 else "sm80"
+        with emulator.emulating(architecture, kernel=kernel), emulator.counting() as launches:
+            if self.decoding:
+                ah.attention(inputs[0][:1].expand(DECODING_HEADS, 1, -1), *inputs[1:])
+            elif self.statistics:
+                ah.head_stats(inputs[0], inputs[1], stats=["entropy"])
+            else:
+                value_and_gradients(partial(attend, mask=mask, causal=self.causal), inputs, grad)
+        return list(launches)
+
+
+def workloads(tokens: int) -> Iterator[Workload]:
+    for dim in (64, 128, 256):
+        yield Workload(tokens, dim)
+        yield Workload(tokens, dim, causal=True)
+        yield Workload(tokens, dim, mask_dtype=torch.bool)
+        yield Workload(tokens, dim, decoding=True)
+        yield Workload(tokens, dim, statistics=True)
+    for dtype in (torch.bfloat16, torch.float32):
+        yield Workload(tokens, 64, dtype, staged=True)
+
+
+def rows(workload: Workload, architecture: int) -> Iterator[list[str]]:
+    launches = workload.launches(architecture)
+    texts = [emulator.kernel_ptx(architecture)[launch.kernel] for launch in launches]
+    for launch, code in zip(launches, machine_code.assemble_all(texts, architecture), strict=True):
+        name = machine_code.short_name(launch.kernel)
+        useful = USEFUL_OPERATIONS.get(name, 0) * workload.visible_pairs * workload.dim
+        blocks = machine_code.blocks_per_multiprocessor(
+            architecture, code.registers, launch.threads, launch.shared_bytes
+        )
+        yield [
+            name,
+            str(code.registers),
+            f"{launch.shared_bytes / 1024:.0f}",
+            str(code.spilled_bytes),
+            str(blocks),
+            f"{launch.bank_conflicts:,} / {launch.shared_passes:,}",
+            f"{launch.narrow_global_loads:,}",
+            f"{launch.global_bytes / launch.fewest_global_bytes:.2f}",
+            f"{launch.tensor_core_operations / useful:.2f}" if useful else "-",
+        ]
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--sm", type=int, choices=machine_code.ARCHITECTURES, default=80, help="default: 80"
+    )
+    parser.add_argument("--tokens", type=int, default=1024, help="default: 1024")
+    options = parser.parse_args(arguments)
+    if options.tokens < 1:
+        parser.error(f"--tokens is {options.tokens}, and must be at least 1")
+    if toolchain.usable_toolkit() is None:
+        parser.error("the emulator needs nvcc, which was not found")
+
+    console = Console(highlight=False, markup=False, width=160)
+    title = f"Counts, not timings: sm_{options.sm}, one head of {options.tokens} tokens"
+    table = Table("workload", "kernel", title=title, title_justify="left", box=None)
+    for heading in HEADINGS:
+        table.add_column(heading, justify="right")
+    for workload in track(list(workloads(options.tokens)), "", transient=True, console=console):
+        for index, row in enumerate(rows(workload, options.sm)):
+            table.add_row("" if index else str(workload), *row)
+    console.print(table)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""Runs `attnhead check`'s cases on inputs that are small enough for compute-sanitizer."""
+
+import argparse
+
+import torch
+
+from attnhead_ext import kernels
+from attnhead_ext.cli._check import cases, launches
+from attnhead_ext.kernels import families
+
+FAMILIES = {
+    "fused": families.SM80_FAMILIES,
+    "staged": (families.STAGES,),
+    "blockwise": (families.BLOCKWISE,),
+    "hopper": (families.SM90_FUSED,),
+}
+
+
+def check(group: str, device: str) -> int:
+    """Returns how many cases matched. Streams and graphs launch no other kernels."""
+    count = 0
+    for family in FAMILIES[group]:
+        for case in cases.cases_of(family):
+            if case.launch is launches.at_once:
+                with kernels.only_family(family):
+                    errors = case.run(torch.device(device), cases.SMALL)()
+                if not errors.passed:
+                    raise SystemExit(f"wrong result for {family}, {case}: {errors}")
+                count += 1
+    return count
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("family", choices=FAMILIES)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda")
+    options = parser.parse_args()
+    print(f"{check(options.family, options.device)} cases match the reference")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+#include "bindings/quick_checks.h"
+
+#include <algorithm>
+
+#include "bindings/dlpack_tensor.h"
+#include "common/params.h"
+
+namespace attnhead::bindings {
+namespace {
+
+enum { kBatch, kHeads, kTokens, kDim };
+
+bool is_float(const DLTensor& x) {
+  const DType dtype = dtype_of(x.dtype);
+  return is_16_bit(dtype) || dtype == DType::kFloat32 || dtype == DType::kFloat64;
+}
+
+bool on_one_device(const DLTensor& a, const DLTensor& b) {
+  return a.device.device_type == b.device.device_type && a.device.device_id == b.device.device_id;
+}
+
+bool is_on_usable_device(const DLTensor& x) {
+  return x.device.device_type == kDLCPU || x.device.device_type == kDLCUDA;
+}
+
+bool goes_with(const DLTensor& x, const DLTensor& q) {
+  return x.ndim == 4 && x.shape[kBatch] == q.shape[kBatch] && x.shape[kHeads] <= kMaxLength &&
+         x.shape[kTokens] <= kMaxLength && x.shape[kDim] <= kMaxHeadDim &&
+         dtype_of(x.dtype) == dtype_of(q.dtype) && on_one_device(x, q);
+}
+
+bool inputs_fit(const DLTensor& q, const DLTensor& k, const DLTensor& v, bool grouped) {
+  if (!(is_on_usable_device(q) && is_float(q) && goes_with(q, q) && goes_with(k, q) &&
+        goes_with(v, q))) {
+    return false;
+  }
+  const int64_t heads = q.shape[kHeads], kv_heads = k.shape[kHeads];
+  return (heads == kv_heads || (grouped && kv_heads > 0 && heads % kv_heads == 0)) &&
+         k.shape[kDim] == q.shape[kDim] && std::equal(k.shape, k.shape + kDim, v.shape);
+}
+
+bool mask_fits(const DLTensor& mask, const DLTensor& q, const DLTensor& k) {
+  const int64_t scores[] = {q.shape[kBatch], q.shape[kHeads], q.shape[kTokens], k.shape[kTokens]};
+  const auto broadcasts = [](int64_t own, int64_t full) { return own == 1 || own == full; };
+  return (is_float(mask) || dtype_of(mask.dtype) == DType::kBool) && on_one_device(mask, q) &&
+         mask.ndim <= 4 &&
+         std::equal(mask.shape, mask.shape + mask.ndim, scores + 4 - mask.ndim, broadcasts);
+}
+
+// Takes over the reference that Python's C interface returned.
+bool is_true(PyObject* answer) {
+  if (!answer) throw pybind11::error_already_set();
+  return pybind11::reinterpret_steal<pybind11::object>(answer).ptr() == Py_True;
+}
+
+bool has_plain_memory(Handle tensor) {
+  static PyObject* const is_neg = PyUnicode_InternFromString("is_neg");
+  const DLTensor x = describe(tensor);
+  const bool is_empty = std::count(x.shape, x.shape + x.ndim, 0);
+  return is_on_usable_device(x) && (x.data || is_empty) &&
+         !is_true(PyObject_CallMethodNoArgs(tensor.ptr(), is_neg));
+}
+
+}  // namespace
+
+std::optional<bool> survey(const pybind11::tuple& types, const pybind11::tuple& arguments) {
+  static PyObject* const requires_grad = PyUnicode_InternFromString("requires_grad");
+  bool any_requires_grad = false;
+  try {
+    for (const Handle x : arguments) {
+      if (x.is_none() || PyLong_Check(x.ptr()) || PyFloat_CheckExact(x.ptr())) continue;
+      const auto is_type_of_x = [=](Handle type) { return type.is(pybind11::type::handle_of(x)); };
+      if (std::none_of(types.begin(), types.end(), is_type_of_x) || !has_plain_memory(x)) return {};
+      any_requires_grad = any_requires_grad || is_true(PyObject_GetAttr(x.ptr(), requires_grad));
+    }
+  } catch (const pybind11::error_already_set&) {
+    return {};  // DLPack cannot describe it
+  }
+  return any_requires_grad;
+}
+
+bool are_canonical(Handle tensor_type, Handle q, Handle k, Handle v, Handle mask, bool grouped) {
+  for (const Handle x : {q, k, v, mask.is_none() ? q : mask}) {
+    if (!pybind11::type::handle_of(x).is(tensor_type)) return false;
+  }
+  try {
+    const DLTensor queries = describe(q), keys = describe(k);
+    return inputs_fit(queries, keys, describe(v), grouped) &&
+           (mask.is_none() || mask_fits(describe(mask), queries, keys));
+  } catch (const pybind11::error_already_set&) {
+    return false;  // DLPack cannot describe a sparse or nested tensor, or one without memory
+  }
+}
+
+}  // namespace attnhead::bindings

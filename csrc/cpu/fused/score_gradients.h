@@ -1,0 +1,165 @@
+// The pattern P and the scores' gradient dS, for one tile of queries and one of keys at a time.
+// With delta = rowsum(dO * O) - dlse, the logits' gradient is P * (dO V^T - delta).
+#pragma once
+
+#include "cpu/fused/backward_schedule.h"
+#include "cpu/tile/dropout.h"
+
+namespace attnhead::cpu {
+namespace {
+
+// In place: logits become P, and dO V^T becomes their gradient.
+template <typename A, bool Coarse>
+__attribute__((flatten, noinline)) void softmax_gradient(const Tile<A> scores, const Tile<A> grad,
+                                                         const Tile<A> state,
+                                                         const Tile<A> deltas) {
+  for (int query = 0; query < scores.columns; query += kLanes<A>) {
+    const Vector<A> shift = state.vector(kShiftRow, query), delta = deltas.vector(0, query);
+    const Vector<A> normalizer = softmax_normalizer(state.vector(kSumRow, query));
+    for_each_exp<A, Coarse>(
+        scores.rows, [&](int key) { return scores.vector(key, query) - shift; },
+        [&](int key, Vector<A> weight) {
+          scores.vector(key, query) = weight *= normalizer;
+          grad.vector(key, query) = logit_gradient(weight, grad.vector(key, query), delta);
+        });
+  }
+}
+
+template <typename A>
+void multiply_each(const Tile<A> tile, const Tile<A> factors) {
+  tile.for_each([=](Vector<A>& x, int row, int column) { x *= factors.vector(row, column); });
+}
+
+// Tiles are [keys, queries], and a name ending in _t has the queries on the lanes.
+template <typename A, bool Paired>
+class ScoreGradients {
+  using Form = Operands<A, Paired>;
+
+ public:
+  ScoreGradients(const AttentionBackwardParams& params, int most_queries, int most_keys)
+      : p_(params), most_queries_(most_queries), most_keys_(most_keys) {}
+
+  // `head` must last until the next call. `spare` has room for the queries' output, transposed.
+  void load_queries(const Head<A>& head, const Place& place, const Scratch<A>& spare,
+                    Prefetcher& ahead) {
+    const auto mine_t = [&](const Tensor& x) { return place.per_query(x).transposed(); };
+    head_ = &head, queries_ = place.rows;
+    scorer_.load_queries(head, queries_);
+    const auto operand_t = [&](const Tensor& x, const Scratch<A>& room) {
+      const Tile<A> tile = pack(mine_t(x), room);
+      return Form::by_rows(tile, tile);
+    };
+    grad_out_t_ = operand_t(p_.grad_out, grad_out_scratch_);
+    state_ = pack(mine_t(p_.row_state), state_scratch_);
+    delta_ = row_dots(operand_t(p_.out, spare), grad_out_t_);
+    const Tile<A> row = spare.tile(1, queries_.size());
+    if (std::is_same_v<A, double> && !p_.sinks.present()) refine_dots(row, ahead);
+    p_.grad_lse.present() ? void(pack(mine_t(p_.grad_lse), row)) : row.fill(0);
+    delta_.for_each([&](Vector<A>& x, int, int lane) {
+      x = row_delta(x, row.vector(0, lane), state_.vector(kSumRow, lane));
+    });
+  }
+
+  // Fills in `pattern` and `grad_scores`. While each panel's part is still in the cache, calls
+  // with_grad_logits(its keys, its queries, its logits' gradient) and
+  // with_grad_scores(its K, its queries, its dS), whose tiles are operands for a sum over its keys.
+  // Returns the queries outside of which nothing was filled in.
+  template <typename WithGradLogits, typename WithGradScores>
+  Range compute(Range keys, Prefetcher& ahead, WithGradLogits with_grad_logits,
+                WithGradScores with_grad_scores) {
+    const Tile<A> loaded = scorer_.load_keys(keys);
+    const Tile<A> k = Paired ? paired_k_.load(head_->k, keys) : loaded;
+    const Tile<A> v = v_.load(head_->v, keys);
+    const Range live = zero_what_is_skipped(keys);
+    for_each_panel<A>(*head_, keys, queries_, [&](Range seen, Range panel) {
+      const Range lanes = panel.within(queries_), rows = seen.within(keys);
+      const Tile<A> p = pattern(keys).slice_rows(rows).slice_columns(lanes);
+      const Tile<A> ds = grad_scores(keys).slice_rows(rows).slice_columns(lanes);
+      const Tile<A> derivatives = derivatives_.tile(seen.size(), panel.size());
+      const Tile<A> kept = kept_.tile(seen.size(), panel.size());
+
+      scorer_.compute(seen, panel, p, ahead, derivatives);
+      multiply<Paired>(as_is(v.slice_rows(rows)), grad_out_t_.slice_columns(lanes), ds, ahead);
+      if (p_.seeds.present()) {
+        kept.fill(1);
+        drop_weights(kept, head_->dropout, seen, panel);
+        multiply_each(ds, kept);
+      }
+      softmax_gradient<A, Paired>(p, ds, state_.slice_columns(lanes), delta_.slice_columns(lanes));
+      if (p_.seeds.present()) multiply_each(p, kept);
+      with_grad_logits(seen, panel, ds);
+      if (has_curve_) multiply_each(ds, derivatives);
+      with_grad_scores(k.slice_rows(Form::depth(rows)), panel,
+                       Form::by_rows(ds, paired_ds_.tile(0, 0), rows.begin));
+    });
+    return live;
+  }
+
+  // What `compute` will read for these keys.
+  Matrix memory_of_k(Range keys) const { return scorer_.memory_of(*head_, keys); }
+  Matrix memory_of_v(Range keys) const { return v_.memory(head_->v, keys); }
+
+  Tile<A> pattern(Range keys) const { return pattern_.tile(keys.size(), queries_.size()); }
+  Tile<A> grad_scores(Range keys) const { return grad_scores_.tile(keys.size(), queries_.size()); }
+
+ private:
+  Range zero_what_is_skipped(Range keys) const {
+    Range live{queries_.end, queries_.begin};
+    int covered = 0;
+    for_each_panel<A>(*head_, keys, queries_, [&](Range seen, Range panel) {
+      live = {std::min(live.begin, panel.begin), std::max(live.end, panel.end)};
+      covered += seen.size() * panel.size();
+    });
+    if (live.empty()) return {queries_.begin, queries_.begin};
+    if (covered < keys.size() * live.size()) {
+      pattern(keys).slice_columns(live.within(queries_)).fill(0);
+      grad_scores(keys).slice_columns(live.within(queries_)).fill(0);
+    }
+    return live;
+  }
+
+  // Sums in the order that `multiply` does. When one key has all the weight, delta then equals
+  // that key's dO V^T bit for bit, and dS is exactly zero however large the scores are.
+  Tile<A> row_dots(Tile<A> a_t, Tile<A> b_t) const {
+    const Tile<A> dots = delta_scratch_.tile(1, a_t.columns);
+    dots.fill(0);
+    a_t.for_each([=](Vector<A>& a, int row, int query) {
+      dots.vector(0, query) = add_product<Paired>(a, b_t.vector(row, query), dots.vector(0, query));
+    });
+    return dots;
+  }
+
+  // Without a sink, each row of the logits' gradient must sum to zero, so what it does sum to is
+  // the error that the rounded O left in the dots. Where queries repeat, those errors add up in dK.
+  // float64 is used for its accuracy, so it pays for a pass that removes them.
+  void refine_dots(Tile<A> errors, Prefetcher& ahead) {
+    errors.fill(0);
+    const auto add_up = [&](Range, Range panel, Tile<A> grad) {
+      const Tile<A> own = errors.slice_columns(panel.within(queries_));
+      grad.for_each([&](Vector<A>& x, int, int lane) { own.vector(0, lane) += x; });
+    };
+    for (Range keys{0, 0}; !(keys = live_keys(*head_, queries_, keys.end)).empty();) {
+      compute(keys, ahead, add_up, [](Tile<A>, Range, Tile<A>) {});
+    }
+    delta_.for_each([&](Vector<A>& dot, int, int lane) { dot += errors.vector(0, lane); });
+  }
+
+  const AttentionBackwardParams& p_;
+  const int most_queries_, most_keys_;
+  const bool has_curve_ = TransformSteps(p_).has_curve;
+  const Head<A>* head_ = nullptr;
+  Range queries_{};
+  Tile<A> grad_out_t_{}, state_{}, delta_{};
+  Scorer<A, Paired> scorer_{p_, most_queries_};
+  const Scratch<A> grad_out_scratch_{p_.v.columns, most_queries_};
+  const Scratch<A> state_scratch_{2, most_queries_}, delta_scratch_{1, most_queries_};
+  KeyOperands<A, Paired, Depth::kDims> v_{p_, p_.v, most_queries_};
+  KeyOperands<A, Paired, Depth::kKeys> paired_k_{p_, Paired ? p_.k : Tensor{}, most_queries_};
+  const Scratch<A> paired_ds_{Paired * (most_keys_ / 2 + 1), kPanel<A>};
+  const Scratch<A> pattern_{most_keys_, most_queries_}, grad_scores_{most_keys_, most_queries_};
+  const Scratch<A> derivatives_{has_curve_ ? most_keys_ : 0, kPanel<A>};
+  const Scratch<A> kept_{p_.seeds.present() ? most_keys_ : 0, kPanel<A>};
+};
+
+}  // namespace
+}  // namespace attnhead::cpu

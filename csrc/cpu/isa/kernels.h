@@ -1,0 +1,98 @@
+// Every CPU kernel, compiled for the instruction set of the file that includes this.
+#pragma once
+
+#include "cpu/decode/decode.h"
+#include "cpu/fused/backward.h"
+#include "cpu/fused/forward.h"
+#include "cpu/fused/statistics.h"
+#include "cpu/fused/summarize_mask.h"
+#include "cpu/staged/product.h"
+#include "cpu/staged/softmax.h"
+
+namespace attnhead::cpu {
+namespace {
+
+// Each thread builds one Worker, which owns its scratch memory, and runs tasks on it.
+template <typename Worker, typename... Arguments>
+void run_tasks(int threads, const Arguments&... arguments) {
+  run_workers(threads, Worker::tasks(arguments...), [&](TaskQueue& queue) {
+    Worker worker(arguments...);
+    for (int64_t task; queue.take(task);) worker.run(task);
+  });
+}
+
+// Calls `action` with a value of the arithmetic type for `tensor`.
+template <typename Action>
+void with_arithmetic(const Tensor& tensor, Action action) {
+  tensor.dtype == DType::kFloat64 ? action(double{}) : action(float{});
+}
+
+// Calls `action` with a value of the arithmetic type, and whether products take bfloat16 in pairs.
+template <bool MayPair, typename Action>
+void with_operands(const Problem& p, Action action) {
+  if constexpr (MayPair) {
+    if (p.q.dtype == DType::kBFloat16) return action(float{}, std::true_type{});
+  }
+  with_arithmetic(p.q, [&](auto a) { action(a, std::false_type{}); });
+}
+
+void product(const ProductParams& p, int threads) {
+  with_arithmetic(p.out, [&](auto a) { run_tasks<ProductWorker<decltype(a)>>(threads, p); });
+}
+
+void softmax(const SoftmaxParams& p, int threads) {
+  with_arithmetic(p.pattern, [&](auto a) { run_tasks<SoftmaxWorker<decltype(a)>>(threads, p); });
+}
+
+void softmax_backward(const SoftmaxBackwardParams& p, int threads) {
+  with_arithmetic(p.pattern,
+                  [&](auto a) { run_tasks<SoftmaxBackwardWorker<decltype(a)>>(threads, p); });
+}
+
+void summarize_mask(const MaskSummaryParams& p, int threads) {
+  with_arithmetic(p.mask, [&](auto a) { run_tasks<SummaryWorker<decltype(a)>>(threads, p); });
+}
+
+void decode(const DecodeParams& p, int threads) {
+  with_arithmetic(p.q, [&](auto a) {
+    run_tasks<DecodeWorker<decltype(a)>>(threads, p);
+    if (p.splits > 1) run_tasks<MergeWorker<decltype(a)>>(threads, p);
+  });
+}
+
+template <bool MayPair>
+void attention(const AttentionParams& p, int threads) {
+  with_operands<MayPair>(p, [&](auto a, auto paired) {
+    using Worker = ForwardWorker<decltype(a), decltype(paired)::value>;
+    run_tasks<Worker>(threads, p, Worker::query_tile(p, threads));
+  });
+}
+
+template <bool MayPair>
+void attention_backward(const AttentionBackwardParams& p, int threads) {
+  with_operands<MayPair>(p, [&](auto a, auto paired) {
+    for (BackwardRound round(p, threads); round.index < round.splits; ++round.index) {
+      run_tasks<BackwardWorker<decltype(a), decltype(paired)::value>>(threads, p, round);
+    }
+  });
+}
+
+template <bool MayPair>
+void statistics(const StatisticsParams& p, int threads) {
+  with_operands<MayPair>(p, [&](auto a, auto paired) {
+    run_tasks<StatisticsWorker<decltype(a), decltype(paired)::value>>(threads, p);
+  });
+}
+
+template <bool MayPair>
+constexpr Kernels kKernels{product,
+                           softmax,
+                           softmax_backward,
+                           summarize_mask,
+                           attention<MayPair>,
+                           decode,
+                           attention_backward<MayPair>,
+                           statistics<MayPair>};
+
+}  // namespace
+}  // namespace attnhead::cpu

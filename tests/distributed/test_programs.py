@@ -1,0 +1,40 @@
+"""Whole programs: the examples, and the checks that need several processes."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def run(script, ranks=None):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [sys.executable, *([*launcher, f"--nproc-per-node={ranks}"] if ranks else [])]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(
+        [*command, ROOT / script], capture_output=True, text=True, env=environment, timeout=900
+    )
+    assert done.returncode == 0, done.stderr[-6000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_several_ranks_give_the_result_of_one(ranks):
+    checks = (ROOT / "tests/support/ranks.py").read_text().count("\ndef check_")
+    assert run("tests/support/ranks.py", ranks).count("passed") == ranks * checks > 0
+
+
+def test_the_distributed_example():
+    errors = re.findall(r"largest difference (\S+)", run("examples/distributed.py", 2))
+    assert len(errors) == 2
+    assert all(float(error) < 1e-5 for error in errors)
+
+
+def test_an_induction_head_forms():
+    scores = re.findall(r"induction score (\S+)", run("examples/induction.py"))
+    assert float(scores[0]) < 0.1
+    assert float(scores[-1]) > 0.5

@@ -1,0 +1,184 @@
+"""On a GPU, our code in a forward pass reads no tensor on the host and copies none from it."""
+
+import traceback
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import attnhead_ext as ah
+import emulator
+import models
+from attnhead_ext.spec import select
+
+PACKAGE = str(Path(ah.__file__).parent)
+aten = torch.ops.aten
+
+
+class Watcher:
+    """Notes where our code did it. transformers makes a read of its own, which does not count."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = set()
+
+    def note(self, what):
+        ours = [x for x in traceback.extract_stack() if x.filename.startswith(PACKAGE)]
+        if ours:
+            self.found.add(f"{what} in {ours[-1].filename}:{ours[-1].lineno}")
+
+
+class WaitingOperators(Watcher, TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        if operator is aten.index.Tensor:
+            waits = any(x is not None and x.dtype == torch.bool for x in arguments[1])
+        elif operator is aten.lift_fresh.default:  # a Python list has become a tensor
+            waits = arguments[0].ndim > 0
+        else:
+            tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+            waits = not tags.isdisjoint(operator.tags)
+        if waits:
+            self.note(operator)
+        return operator(*arguments, **options or {})
+
+
+class WaitingMethods(Watcher, TorchFunctionMode):
+    """Sees `tolist`, which is no operator, and the route that tensors take with no mode on."""
+
+    READS = ("tolist", "item", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__")
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if getattr(function, "__name__", None) in (*self.READS, "new_tensor", "tensor"):
+            self.note(function.__name__)
+        return function(*arguments, **options or {})
+
+
+class MadeOnTheHost(Watcher, TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        results = operator(*arguments, **options or {})
+        if any(getattr(x, "is_cpu", False) and x.ndim > 0 for x in tree_leaves(results)):
+            self.note(operator)
+        return results
+
+
+def padded(model):
+    model(**{name: x.to(model.device) for name, x in models.batch("left").items()})
+
+
+def packed(model):
+    positions = torch.cat([torch.arange(3), torch.arange(11)]).to(model.device)
+    ids = models.batch()["input_ids"][:1].to(model.device)
+    model(ids, position_ids=positions[None], use_cache=False)
+
+
+def with_offsets(model):
+    offsets = torch.tensor([0, 3, 14], device=model.device)
+    ids = models.batch()["input_ids"][:1].to(model.device)
+    model(ids, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+
+
+def generating(model, cache_type=transformers.DynamicCache, **options):
+    ids, real = (x.to(model.device) for x in models.batch("left").values())
+    cache = cache_type(config=model.config, **options)
+    steps = [slice(0, 12), slice(12, 13), slice(13, 14)]
+    with torch.no_grad():
+        outputs = [model(ids[:, x], real[:, : x.stop], past_key_values=cache) for x in steps]
+    return torch.cat([output.logits for output in outputs], 1)[real.bool()]
+
+
+def with_a_static_cache(model):
+    return generating(model, transformers.StaticCache, max_cache_len=20)
+
+
+def changed(model, change):
+    heads, names = ah.attach(model), ["0.1", "0.2", "1.5", "2.0"]
+    if change == "pruned":  # which leaves uneven groups
+        heads.prune(names)
+    if change in ("plain", "pruned"):
+        return nullcontext()
+    source = models.batch()["input_ids"][:1] if change == "patch" else None
+    return heads.ablate(names, change, source=source)
+
+
+each_run = pytest.mark.parametrize(
+    "run", [padded, packed, with_offsets, generating, with_a_static_cache]
+)
+each_change = pytest.mark.parametrize("change", ["plain", "pruned", "zero", "mean", "patch"])
+
+
+@pytest.mark.emulated
+@each_run
+@each_change
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_host_never_waits(run, change, dtype):
+    model = models.small("qwen2", dtype=dtype)
+    with emulator.emulating(80), changed(model, change):
+        for watcher in (WaitingOperators(), WaitingMethods()):
+            with watcher:
+                run(model)
+            assert not watcher.found
+
+
+@pytest.mark.parametrize("watcher", [WaitingOperators, WaitingMethods])
+def test_the_watchers_see_the_reads_that_are_free_on_the_cpu(watcher):
+    q, k, v = torch.randn(3, 1, 2, 4, 8)
+    with watcher() as watching:
+        ah.attention_pattern(q, k, rows=[2, 0])
+        ah.attention(q, k, v, kv_lengths=torch.ones(1).int())
+    assert watching.found
+
+
+@pytest.mark.parametrize("run", [padded, with_offsets, generating, with_a_static_cache])
+@each_change
+def test_nothing_is_made_on_another_device(run, change):
+    model = models.small("qwen2").to("meta")
+    if run in (generating, with_a_static_cache):
+        ids = models.batch()["input_ids"].to("meta")
+        static = transformers.StaticCache(model.config, max_cache_len=20)
+        cache = transformers.DynamicCache(config=model.config) if run is generating else static
+
+        def run(model):
+            for piece in ids.split([13, 1], 1):
+                model(piece, past_key_values=cache)
+
+    with changed(model, change), torch.no_grad(), MadeOnTheHost() as watcher:
+        run(model)
+    assert not watcher.found
+
+
+@pytest.mark.emulated
+@each_change
+@pytest.mark.parametrize("run", [generating, with_a_static_cache])
+def test_the_ways_that_avoid_a_wait_give_the_cpus_results(run, change):
+    results = []
+    for device in (nullcontext(), emulator.emulating(80)):
+        model = models.small("qwen2")
+        with device, changed(model, change):
+            results.append(run(model))
+    models.assert_near(*results)
+
+
+@pytest.mark.emulated
+def test_a_pruned_module_with_dropout_and_a_mask_for_each_head():
+    module = ah.MultiheadAttention(32, 4, dropout=0.1, batch_first=True)
+    module.prune([1])
+    x, mask = torch.randn(2, 5, 32), torch.randn(8, 5, 5)
+    for watcher in (WaitingOperators(), WaitingMethods()):
+        with emulator.emulating(80), watcher:
+            module(x, x, x, attn_mask=mask)
+        assert not watcher.found
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.integers(0, 4), max_size=12), st.integers(0, 2))
+def test_select_is_indexing_by_a_list(indices, dim):
+    tensor = torch.randn(5, 5, 5)
+    expected = tensor.index_select(dim, torch.tensor(indices, dtype=torch.long))
+    assert torch.equal(select(tensor, dim, indices), expected)
