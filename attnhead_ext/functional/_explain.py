@@ -47,6 +47,7 @@ def explain(
     """The kernels that `attention` would choose for these arguments, here and now. It runs none."""
     spec.require_flag("return_lse", return_lse)
     spec.require_tensor("q", q)
+    spec.require_tensor("v", v)
     if q.is_meta:
         raise ValueError("q is on meta, where no kernel runs")
     with torch.random.fork_rng(devices=[q.device] if q.is_cuda else []):  # dropout draws its seeds

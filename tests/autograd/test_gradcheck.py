@@ -7,6 +7,8 @@ from torch.autograd import gradcheck, gradgradcheck
 import attnhead_ext as ah
 from targets import SEEDS, with_seeds
 
+pytestmark = pytest.mark.float64
+
 
 def leaves(target, *shapes):
     return [target.randn(*shape, dtype=torch.float64).requires_grad_() for shape in shapes]

@@ -3,13 +3,12 @@
 import pytest
 import torch
 import transformers
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnhead_ext as ah
 import models
 from attnhead_ext.hf import _backend
 from models import DECODERS, assert_near
-from targets import CUDA_TARGETS, on
+from targets import CUDA_TARGETS, LargestTensor, on
 
 ah.hf.register()
 
@@ -31,15 +30,13 @@ def logits_and_gradients(model, given):
     return logits.float(), grads
 
 
-def assert_same_step(found, expected, rounding=None):
-    """A gradient may also be as far off as that of `rounding`."""
+def assert_same_step(found, expected):
     assert_near(found[0], expected[0])
     assert found[1].keys() == expected[1].keys()
     largest = max(grad.abs().max().item() for grad in expected[1].values())
     for name, grad in expected[1].items():  # a key bias's gradient is only rounding noise
         size = max(grad.abs().max().item(), largest / 100)
-        slack = 0 if rounding is None else (rounding[1][name] - grad).abs().max().item()
-        torch.testing.assert_close(found[1][name], grad, rtol=0, atol=2e-4 * size + slack)
+        torch.testing.assert_close(found[1][name], grad, rtol=0, atol=2e-4 * size)
 
 
 @sides
@@ -72,13 +69,12 @@ def share_relu_gates(leader, *followers):
 
 @pytest.mark.parametrize("name", PRETRAINED)
 def test_pretrained_models(name):
-    """Both against eager attention in float64, because rounding grows in a deep model."""
-    trio = [models.pretrained(name).double(), models.pretrained(name)]
-    trio.append(models.pretrained(name, "attnhead"))
-    share_relu_gates(*trio)
+    """Against eager attention in float64, because rounding grows in a deep model."""
+    pair = [models.pretrained(name).double(), models.pretrained(name, "attnhead")]
+    share_relu_gates(*pair)
     for side in ["none"] if name == models.VIT else ["left", "right"]:
-        exact, eager, ours = (logits_and_gradients(m, models.inputs(m, side)) for m in trio)
-        assert_same_step(ours, exact, rounding=eager)
+        exact, ours = (logits_and_gradients(m, models.inputs(m, side)) for m in pair)
+        assert_same_step(ours, exact)
 
 
 GENERATION = [{}, {"cache_implementation": "static"}, {"num_beams": 3}, {"use_cache": False}]
@@ -165,16 +161,6 @@ def test_output_attentions(kind):
         for ours, eager in zip(found[name], expected[name], strict=True):
             rows = real.bool()
             assert_near(*(x[:, :, : rows.shape[1]].transpose(1, 2)[rows] for x in (ours, eager)))
-
-
-class LargestTensor(TorchDispatchMode):
-    size = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        out = func(*args, **kwargs or {})
-        if isinstance(out, torch.Tensor):
-            self.size = max(self.size, out.untyped_storage().nbytes() // out.element_size())
-        return out
 
 
 @pytest.mark.parametrize("way", ["padded", "packed", "static"])

@@ -1,11 +1,12 @@
-"""A seeded search over shapes, layouts, dtypes and mixes of options."""
+"""A seeded search over shapes, layouts, dtypes and mixes of options. A failure is shrunk."""
 
 import itertools
 import math
 import os
 
+import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, note, settings
+from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
 
 import attnhead_ext as ah
@@ -17,29 +18,28 @@ from targets import DTYPES, assert_attention_accurate
 
 def search(examples):
     """ATTNHEAD_SEARCH multiplies the examples, for a longer search than CI's."""
-    quiet = [HealthCheck.function_scoped_fixture, HealthCheck.differing_executors]
     return lambda test: settings(
         max_examples=examples * int(os.environ.get("ATTNHEAD_SEARCH", "1")),
         derandomize=True,
         deadline=None,
         database=None,
-        phases=[Phase.generate],
-        suppress_health_check=quiet,
+        suppress_health_check=list(HealthCheck),
     )(given(data=st.data())(test))
 
 
 class Draw:
-    """Each example has its own stream of even draws. Hypothesis's own would stay close together."""
+    """Hypothesis makes every choice but the tensors' elements, so it can simplify each one."""
 
     def __init__(self, data, target):
-        self.random, self.target = data.draw(st.randoms(use_true_random=True)), target
+        self.data, self.target = data, target
         torch.manual_seed(self.number(0, 2**32))
 
     def choice(self, *choices):
-        return self.random.choice(choices)
+        """The simplest comes first."""
+        return choices[self.number(0, len(choices) - 1)]
 
     def number(self, least, most):
-        return self.random.randint(least, most)
+        return self.data.draw(st.integers(least, most))
 
     def length(self):
         """Few enough to decode, next to the end of a tile, or anything."""
@@ -84,8 +84,7 @@ class Draw:
             "sinks": lambda: 2 * self.target.randn(heads),
             "return_lse": lambda: True,
         }
-        share = self.choice(0.2, 0.5)
-        options = {name: make() for name, make in makers.items() if self.random.random() < share}
+        options = {name: make() for name, make in makers.items() if self.choice(False, False, True)}
         note(str({name: value for name, value in options.items() if name != "mask"}))
         return options
 
@@ -121,6 +120,7 @@ def test_attention(target, data):
     )
 
 
+@pytest.mark.staged
 @search(25)
 def test_the_stages(target, data):
     draw = Draw(data, target)

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import attnhead_ext as ah
+from attnhead_ext import kernels, spec
 from attnhead_ext._accuracy import value_and_gradients
-from attnhead_ext.kernels import _blockwise
+from attnhead_ext.kernels import _backend, _blockwise
 from machine import peak_memory
-from targets import CUDA_TARGETS, each_dtype, on
+from targets import CUDA_TARGETS, LargestTensor, each_dtype, on
 
 MIB = 2**20
 
@@ -29,21 +30,25 @@ def test_20480_tokens_forward_and_backward_take_under_120_mib(masked):
     assert peak_memory(partial(step, 20480), torch.device("cpu")) < 120 * MIB
 
 
+@pytest.mark.parametrize("allocate", [torch.Tensor.new_zeros, torch.Tensor.new_empty])
+def test_the_largest_tensor_is_seen_however_it_is_made(allocate):
+    with LargestTensor() as largest:
+        allocate(torch.ones(1), (30, 30))
+    assert largest.size == 900
+
+
 @on(CUDA_TARGETS)
 @each_dtype([torch.float16, torch.float32])
 def test_cuda_allocations_grow_with_tokens_and_not_their_square(target, dtype, monkeypatch):
     monkeypatch.setattr(_blockwise, "_SCORES_PER_BLOCK", 1)
-    sizes, new_empty = [], torch.Tensor.new_empty
-
-    def recorded(*arguments, **options):
-        tensor = new_empty(*arguments, **options)
-        sizes.append(tensor.numel())
-        return tensor
 
     def largest_allocation(tokens):
         inputs = target.qkv(tokens, tokens, 8, dtype, heads=(1, 1))
-        value_and_gradients(ah.attention, inputs, inputs[0])
-        return max(sizes)
+        problem, backend = spec.describe(*inputs, None), _backend.backend_for(inputs[0])
+        # Below our operators, inside which the mode would see nothing.
+        with LargestTensor() as largest:
+            results = kernels.forward(backend, problem, needs_lse=True, trains=True)
+            kernels.backward(backend, problem, results, inputs[0], None, mask_needs_grad=False)
+        return largest.size
 
-    monkeypatch.setattr(torch.Tensor, "new_empty", recorded)
     assert 4 * largest_allocation(256) == largest_allocation(1024)

@@ -6,6 +6,7 @@ import torch
 import attnhead_ext as ah
 from targets import EVERY_TARGET, HALF_DTYPES, assert_accurate, each_dtype, on
 
+pytestmark = pytest.mark.staged
 SIZES = pytest.mark.parametrize(
     ("queries", "keys", "dim"),
     [(1, 1, 1), (1, 239, 40), (113, 203, 59), (203, 113, 64), (136, 520, 192)],

@@ -7,10 +7,12 @@ import itertools
 import pytest
 import torch
 from torch import nn
+from torch.func import functional_call
 from torch.testing import assert_close
 
 import attnhead_ext as ah
-from targets import CUDA_TARGETS, on
+from attnhead_ext._accuracy import _error
+from targets import CUDA_TARGETS, assert_accurate, assert_passed, on
 
 BATCH, QUERIES, KEYS, WIDTH, HEADS = 3, 5, 7, 24, 4
 CONSTRUCTIONS = [
@@ -98,13 +100,20 @@ def test_is_causal_needs_no_mask_and_adds_to_one(options, need_weights):
 @on(CUDA_TARGETS)
 @pytest.mark.parametrize("need_weights", [False, True])
 def test_on_the_cuda_kernels(target, need_weights):
-    ours, theirs = pair()
-    x, padding = inputs(ours)[0], mask(bool, BATCH, QUERIES)
-    expected = results(theirs, [x] * 3, key_padding_mask=padding, need_weights=need_weights)
-    x, padding = x.to(target.device, torch.float16), padding.to(target.device)
-    ours.to(target.device, torch.float16)
-    found = results(ours, [x] * 3, key_padding_mask=padding, need_weights=need_weights)
-    assert_close(found, expected, rtol=0.02, atol=0.1, check_dtype=False, check_device=False)
+    ours, theirs = (module.to(target.device, torch.float16) for module in pair())
+    x = inputs(ours)[0].to(target.device, torch.float16)
+    padding = mask(bool, BATCH, QUERIES).to(target.device)
+    names = [name for name, _ in theirs.named_parameters()]
+
+    def as_function(module):
+        def call(x, *parameters):
+            given = (x, x, x, padding, need_weights)
+            outputs = functional_call(module, dict(zip(names, parameters, strict=True)), given)
+            return outputs[: 1 + need_weights]
+
+        return call
+
+    assert_accurate(as_function(ours), as_function(theirs), [x, *theirs.parameters()])
 
 
 def test_a_fully_padded_sequence_has_zero_weights_and_finite_gradients():
@@ -157,8 +166,10 @@ def test_compiled_and_under_autocast():
     masks = {"key_padding_mask": mask(bool, BATCH, KEYS), "need_weights": False}
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
     assert_close(compiled(*given, **masks), theirs(*given, **masks))
+    exact = copy.deepcopy(theirs).double()(*(x.double() for x in given))
     with torch.autocast("cpu"):
-        assert_close(ours(*given), theirs(*given), rtol=0.05, atol=0.1)
+        for found, plain, truth in zip(ours(*given), theirs(*given), exact, strict=True):
+            assert_passed([_error(torch.bfloat16, found, plain, truth, factor=2)])
 
 
 @constructions

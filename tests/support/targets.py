@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnhead_ext as ah
 import emulator
@@ -122,6 +123,18 @@ def cpu_threads(count):
         yield
     finally:
         torch.set_num_threads(previous)
+
+
+class LargestTensor(TorchDispatchMode):
+    """Its `size` counts the elements of the largest storage that any operator returned."""
+
+    size = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **kwargs or {})
+        if isinstance(out, torch.Tensor):
+            self.size = max(self.size, out.untyped_storage().nbytes() // out.element_size())
+        return out
 
 
 def with_seeds(seeds):

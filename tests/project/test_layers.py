@@ -1,0 +1,118 @@
+"""Imports run one way, and other libraries' private names each stand in one file."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import PretrainedConfig, masking_utils
+from transformers.models.llama.modeling_llama import LlamaAttention
+
+import attnhead_ext as ah
+from attnhead_ext.autograd import _torch_internals
+from attnhead_ext.hf import _transformers_internals
+
+PACKAGE = Path(ah.__file__).parent
+FILES = {
+    str(path.relative_to(PACKAGE)): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")
+}
+# Each may import only those before it.
+LAYERS = """_C _extras _dropout reference spec kernels autograd functional _timing _unfused
+    _accuracy nn distributed hf analysis _released_names __init__ cli __main__""".split()  # noqa: SIM905
+
+
+def imports(tree):
+    """Each as the parts of its dotted name."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+@pytest.mark.parametrize("file", FILES)
+def test_imports_run_down_and_use_only_what_a_package_exports(file):
+    own = re.split(r"[/.]", file)[0]
+    for library, *path in imports(FILES[file]):
+        layer, *inside = path or ["__init__"]
+        if library == "attnhead_ext" and layer != own:
+            assert LAYERS.index(layer) < LAYERS.index(own), f"{file} imports {layer}"
+            assert not any(map(is_private, inside)), f"{file} reaches into {layer}"
+            assert layer != "_C" or file == "kernels/_build.py"
+
+
+def test_private_names_of_other_libraries_stand_in_two_files():
+    """A private attribute that none of our files defines is another library's."""
+    internals = ("autograd/_torch_internals.py", "hf/_transformers_internals.py")
+    nodes = [
+        (file, x) for file, tree in FILES.items() if file not in internals for x in ast.walk(tree)
+    ]
+    ours = {"_replace", "_asdict", "_make", "_fields", "_field_defaults"}  # public in named tuples
+    for _, node in nodes:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            ours.add(node.name)
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            ours |= {node.attr} if getattr(node.value, "id", None) == "self" else set()
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            ours.add(node.id)
+    used = {
+        f"{file}: {node.attr}"
+        for file, node in nodes
+        if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr not in ours
+    }
+    used |= {
+        f"{file}: {'.'.join(path)}"
+        for file, tree in FILES.items()
+        for path in imports(tree)
+        if file not in internals and path[0] != "attnhead_ext" and any(map(is_private, path))
+    }
+    assert not used
+
+
+def test_a_name_that_torch_has_moved_is_named(monkeypatch):
+    source = Path(_torch_internals.__file__).read_text()
+    names = re.findall(r'_find\("(.+?)"\)', source)
+    assert len(names) > 10
+    for name in names:
+        with monkeypatch.context() as patch:
+            patch.delattr(name)
+            with pytest.raises(ImportError, match=f"needs {name}, which torch .* has moved"):
+                exec(source, {})
+
+
+def test_transformers_keeps_the_backend_in_the_same_place():
+    config = PretrainedConfig(attn_implementation="sdpa")
+    assert _transformers_internals.backend_of(config) == "sdpa", "_attn_implementation"
+
+
+def test_transformers_collects_outputs_in_the_same_place():
+    assert _transformers_internals.collected_outputs() == [], "_active_collector"
+
+
+def test_transformers_layers_look_up_their_backend_under_the_same_name():
+    layer = object.__new__(LlamaAttention)
+    assert _transformers_internals.calls_a_backend(layer), "ALL_ATTENTION_FUNCTIONS"
+
+
+@pytest.mark.parametrize("maker", _transformers_internals.MASK_MAKERS)
+def test_transformers_makes_masks_of_the_same_parts(maker):
+    """If not, such masks are still right, but are built as tokens x tokens."""
+    causal, sequences = masking_utils.causal_mask_function, torch.zeros(1, 4).long()
+    arguments = {
+        "and_masks": [causal],
+        "packed_sequence_mask_function": [sequences],
+        "remap_positions_for_packed_sequence": [causal, sequences],
+    }.get(maker, [3])
+    made = getattr(masking_utils, maker)(*arguments)
+    assert _transformers_internals.origin_of(made)[0] == maker
+
+
+def test_the_public_names():
+    public = {x for x in dir(ah) if not x.startswith("_")} - set(LAYERS)
+    assert public | {"distributed", "hf", "reference"} == set(ah.__all__)
+    assert ah.hf.__all__ == ["register"]

@@ -1,0 +1,124 @@
+"""What users stored with a released version opens, whole. That version's own code stores it."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import attnhead_ext as ah
+import models
+import stored
+
+ROOT = Path(__file__).resolve().parents[2]
+RELEASES = ["494a267"]
+
+each_kind = pytest.mark.parametrize("kind", stored.PRUNED)
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def folder(request, tmp_path_factory):
+    command = ["git", "archive", request.param, "attnhead_ext"]
+    archive = subprocess.run(command, cwd=ROOT, capture_output=True)
+    if archive.returncode != 0:
+        pytest.skip(f"this copy has no history back to {request.param}")
+    path = tmp_path_factory.mktemp("released")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=path, check=True)
+    environment = os.environ | {"PYTHONPATH": str(path)}
+    subprocess.run([sys.executable, stored.__file__, path], cwd=path, env=environment, check=True)
+    return path
+
+
+def unpickled(path):
+    return torch.load(path, weights_only=False)
+
+
+def assert_same_modules(found):
+    x, expected = torch.randn(2, 5, 8), stored.modules()
+    assert_close(found["head"](x), expected["head"](x))
+    assert_close(found["pruned"](x, x, x), expected["pruned"](x, x, x))
+    assert found["pruned"].heads == (0, 2, 3)
+    assert found["pruned"].state_dict().keys() == expected["pruned"].state_dict().keys()
+
+
+def assert_same_model(found, kind, is_pruned=True):
+    expected, heads = stored.attached(kind, is_pruned)
+    given = models.batch("left")
+    assert_close(models.real_logits(found, given), models.real_logits(expected, given))
+    assert ah.attach(found).names == heads.names
+    with ah.attach(found).ablate("2.0"), heads.ablate("2.0"):
+        assert_close(models.real_logits(found, given), models.real_logits(expected, given))
+
+
+def test_state_dicts_of_our_modules(folder):
+    new = {"head": ah.AttentionHead(8, 4, causal=True, bias=True)}
+    new["pruned"] = ah.MultiheadAttention(8, 4, batch_first=True)
+    for name, state in torch.load(folder / "states.pt").items():
+        new[name].load_state_dict(state)
+    assert_same_modules(new)
+
+
+@each_kind
+def test_state_dicts_of_pruned_models(folder, kind):
+    model, _ = stored.attached(kind, is_pruned=True)
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    model.load_state_dict(torch.load(folder / f"state of {kind}.pt"))
+    assert_same_model(model, kind)
+
+
+@each_kind
+def test_saved_folders(folder, kind):
+    assert_same_model(ah.load(folder / kind), kind)
+
+
+def test_pickled_modules(folder):
+    assert_same_modules(unpickled(folder / "modules.pt"))
+
+
+@each_kind
+@pytest.mark.parametrize("state", ["attached", "pruned"])
+def test_pickled_models(folder, kind, state):
+    assert_same_model(unpickled(folder / f"{state} {kind}.pt"), kind, state == "pruned")
+
+
+def test_pickles_open_in_a_process_that_has_imported_nothing_of_ours(folder, tmp_path):
+    code = (
+        "import sys, torch; _, model = (torch.load(x, weights_only=False) for x in sys.argv[1:]);"
+        "print(model(torch.ones(1, 3).long()).logits.shape[-1])"
+    )
+    command = [sys.executable, "-c", code, folder / "results.pt", folder / "pruned llama.pt"]
+    assert int(subprocess.check_output(command, cwd=tmp_path)) == models.VOCABULARY
+
+
+def test_pickled_functions_and_results(folder):
+    results = unpickled(folder / "results.pt")
+    *functions, register = results["functions"]
+    expected = [getattr(ah, name) for name in stored.FUNCTIONS]
+    expected += [getattr(ah.distributed, name) for name in ah.distributed.__all__]
+    assert [x.func for x in functions] == expected
+    assert register is ah.hf.register
+    assert type(results["stats"]) is ah.HeadStats
+    assert_close(results["circuit"].full(), stored.modules()["pruned"].qk_circuit().full())
+    assert results["scores"].induction.top(2) == ["0.0", "1.1"]
+
+
+def test_exported_programs(folder):
+    def results(module):
+        inputs = [x.requires_grad_(x.is_floating_point()) for x in stored.program_inputs()]
+        outputs = module(*inputs)
+        return outputs, torch.autograd.grad(sum(x.sin().sum() for x in outputs), inputs[:-1])
+
+    program = torch.export.load(folder / "program.pt2")
+    assert_close(results(program.module()), results(stored.EveryOperator()))
+
+
+def test_every_operator_still_takes_its_released_arguments(folder):
+    schemas = list(map(torch._C.parse_schema, (folder / "schemas").read_text().splitlines()))
+    assert len(schemas) == 6
+    for released in schemas:
+        now = getattr(torch.ops.attnhead_ext, released.name.partition("::")[2]).default._schema
+        assert now.is_backward_compatible_with(released), released.name
