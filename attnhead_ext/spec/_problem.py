@@ -69,7 +69,8 @@ class Problem(NamedTuple):
         return self.q.numel() == 0 and 0 in self.q.shape[:-1]
 
     def tensors(self) -> tuple[Tensor | None, ...]:
-        return _get_tensors(self)  # type: ignore[no-any-return]
+        # torch.compile cannot trace an itemgetter.
+        return tuple([getattr(self, name) for name in _TENSOR_FIELDS])
 
     def differentiable(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
         """Those of DIFFERENTIABLE_FIELDS."""
@@ -133,7 +134,6 @@ _TENSOR_FIELDS = [
     x for x, kind in Problem.__annotations__.items() if kind in (Tensor, Tensor | None)
 ]
 _NUMBER_FIELDS = [name for name in Problem._fields if name not in _TENSOR_FIELDS]
-_get_tensors = itemgetter(*map(Problem._fields.index, _TENSOR_FIELDS))
 _get_numbers = itemgetter(*map(Problem._fields.index, _NUMBER_FIELDS))
 _in_field_order = itemgetter(*map((_TENSOR_FIELDS + _NUMBER_FIELDS).index, Problem._fields))
 

@@ -77,7 +77,8 @@ class GpuCheck:
         verdict, gain = self.verdict(), self.hopper_gain()
         yield f"They ran on {self.setup.gpu}, with driver {self.setup.driver}."
         if families.SM90_FUSED in verdict.passed and gain is not None:
-            yield f"The {families.SM90_FUSED} kernels ran at {gain:.2f}x the speed of {families.SM80_FUSED}."
+            hopper, others = families.SM90_FUSED, families.SM80_FUSED
+            yield f"The {hopper} kernels ran at {gain:.2f}x the speed of {others}."
         try:
             verdicts.save(self.setup, verdict)
         except OSError as error:

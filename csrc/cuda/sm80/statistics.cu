@@ -13,6 +13,8 @@ template <typename V>
 struct StatisticsTiles {
   static constexpr int kQueries = V::kDim <= 128 ? 128 : 64, kKeys = V::kDim <= 128 ? 64 : 32;
   static constexpr int kWarps = kQueries / 16, kThreads = kWarps * kWarpSize;
+  // Sets each thread's budget of registers. Left to choose, ptxas spills in the general variant.
+  static constexpr int kResidentBlocks = V::kGeneral ? 2 : 3;
 
   using Scores = RegisterTile<kQueries, kKeys, kWarps, 1>;
 
@@ -49,7 +51,8 @@ __device__ __forceinline__ void for_each_tile(const Problem& p, typename Tiles::
 }
 
 template <typename V, typename Tiles = StatisticsTiles<V>>
-__global__ __launch_bounds__(Tiles::kThreads) void fused_statistics(const StatisticsParams p) {
+__global__ __launch_bounds__(Tiles::kThreads, Tiles::kResidentBlocks) void fused_statistics(
+    const StatisticsParams p) {
   if constexpr (ptx::kHasTensorCores) {
     using Scores = typename Tiles::Scores;
     using Score = typename V::Score;
