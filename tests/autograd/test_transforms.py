@@ -283,9 +283,12 @@ def test_meta_tensors(case):
 
 
 @each_case
-def test_autocast_when_compiled(compile_whole, case):
-    function, inputs = partial(case, ah), draw(dtype=torch.float32)
-    with torch.autocast("cpu"):
+@pytest.mark.parametrize("trains", [False, True])
+def test_autocast_when_compiled(compile_whole, case, trains):
+    """Training and inference may run different kernels, so both sides must do the same one."""
+    function = partial(case, ah)
+    inputs = [x.requires_grad_(trains) for x in draw(dtype=torch.float32)]
+    with torch.autocast("cpu"), torch.set_grad_enabled(trains):
         found, expected = compile_whole(function, backend="aot_eager")(*inputs), function(*inputs)
     torch.testing.assert_close(found, expected)
     assert not torch.equal(found.float(), function(*inputs))

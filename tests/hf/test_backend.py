@@ -30,13 +30,15 @@ def logits_and_gradients(model, given):
     return logits.float(), grads
 
 
-def assert_same_step(found, expected):
+def assert_same_step(found, expected, eager=None):
+    """A gradient may also be as far off as that of `eager`."""
     assert_near(found[0], expected[0])
     assert found[1].keys() == expected[1].keys()
     largest = max(grad.abs().max().item() for grad in expected[1].values())
     for name, grad in expected[1].items():  # a key bias's gradient is only rounding noise
         size = max(grad.abs().max().item(), largest / 100)
-        torch.testing.assert_close(found[1][name], grad, rtol=0, atol=2e-4 * size)
+        eagers_error = 0 if eager is None else (eager[1][name] - grad).abs().max().item()
+        torch.testing.assert_close(found[1][name], grad, rtol=0, atol=2e-4 * size + eagers_error)
 
 
 @sides
@@ -69,12 +71,17 @@ def share_relu_gates(leader, *followers):
 
 @pytest.mark.parametrize("name", PRETRAINED)
 def test_pretrained_models(name):
-    """Against eager attention in float64, because rounding grows in a deep model."""
-    pair = [models.pretrained(name).double(), models.pretrained(name, "attnhead")]
-    share_relu_gates(*pair)
+    """Against eager attention in float64, because rounding grows in a deep model.
+
+    GPT-2 alone needs more room: in float32, eager attention's own gradients are off by up to 2e-3.
+    """
+    group = [models.pretrained(name).double(), models.pretrained(name, "attnhead")]
+    if name == models.GPT2:
+        group.append(models.pretrained(name))
+    share_relu_gates(*group)
     for side in ["none"] if name == models.VIT else ["left", "right"]:
-        exact, ours = (logits_and_gradients(m, models.inputs(m, side)) for m in pair)
-        assert_same_step(ours, exact)
+        exact, ours, *eager = (logits_and_gradients(m, models.inputs(m, side)) for m in group)
+        assert_same_step(ours, exact, *eager)
 
 
 GENERATION = [{}, {"cache_implementation": "static"}, {"num_beams": 3}, {"use_cache": False}]
