@@ -23,12 +23,18 @@ FUNCTIONS: dict[str, Function] = {
 
 def main() -> None:
     run, _ = start(argparse.ArgumentParser(description=__doc__))
-    table = Table("microseconds", *FUNCTIONS, box=None)
-    for name, trains in (("no gradient", False), ("needs a gradient", True)):
-        inputs = [run.randn(1, 1, 4, 16).requires_grad_(trains) for _ in "qkv"]
+    table = Table("microseconds", *FUNCTIONS, "attention / torch's", box=None)
+    plain, bias = [run.randn(1, 1, 4, 16) for _ in "qkv"], run.randn(4, 4)
+    cases = {
+        "plain": plain,
+        "boolean mask": [*plain, bias > -1],
+        "float mask": [*plain, bias],
+        "needs a gradient": [x.clone().requires_grad_() for x in plain],
+    }
+    for name, inputs in cases.items():
         calls = [partial(function, *inputs) for function in FUNCTIONS.values()]
         times = time_interleaved(calls, run.device, run.seconds)
-        table.add_row(name, *(f"{time * 1e6:.1f}" for time in times))
+        table.add_row(name, *(f"{time * 1e6:.1f}" for time in times), f"{times[0] / times[-1]:.2f}")
     run.console.print(table)
 
 

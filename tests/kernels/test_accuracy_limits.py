@@ -1,0 +1,71 @@
+"""The inputs that are known to break the accuracy rule, and how far they may. See docs/api.md."""
+
+import pytest
+import torch
+
+import attnhead_ext as ah
+from attnhead_ext._accuracy import measure_errors
+from targets import CPU_TARGETS, on, with_options
+
+DIM = 64
+
+
+def identical_tokens(target, dtype):
+    q, k, v = target.qkv(512, 512, DIM, dtype, heads=(1, 1))
+    q, v, grad = (x[:, :1].expand_as(x) for x in (q, v, torch.randn_like(v)))
+    return [q, k, v], grad, {}
+
+
+def identical_float32_tokens(target):
+    return identical_tokens(target, torch.float32)
+
+
+def identical_float64_tokens_with_a_sink(target):
+    inputs, grad, _ = identical_tokens(target, torch.float64)
+    return inputs, grad, {"sinks": target.tensor([-30.0], torch.float64)}
+
+
+def one_large_float16_value_with_a_bias(target):
+    q, k, v = target.qkv(16, 64, DIM, torch.float16, heads=(1, 1))
+    bias = target.randn(16, 64, dtype=torch.float16)
+    v[:, 0] *= 100
+    bias[:, 0] += 12
+    return [q, k, v], torch.randn_like(q), {"mask": bias}
+
+
+CASES = [
+    identical_float32_tokens,
+    identical_float64_tokens_with_a_sink,
+    one_large_float16_value_with_a_bias,
+]
+
+
+def cost_of_rounding_the_output(inputs, grad, options):
+    """What a relative error of 2 eps in each term of dO . O can add to the gradients, by name."""
+    q, k, v = (x.double() for x in inputs)
+    wide = {name: x.double() for name, x in options.items()}
+    pattern = ah.reference.attention(q, k, torch.eye(k.shape[-2]).double()[None], **wide)
+    of_rows = torch.finfo(grad.dtype).eps * (grad * (pattern @ v)).abs().sum(-1, keepdim=True)
+    of_scores = 2 * pattern * of_rows
+    costs = {
+        "q": of_scores @ k.abs() / DIM**0.5,
+        "k": of_scores.mT @ q.abs() / DIM**0.5,
+        "mask": of_scores,
+    }
+    return {name: cost.max().item() for name, cost in costs.items()}
+
+
+@on(CPU_TARGETS)
+@pytest.mark.parametrize("case", CASES)
+def test_only_the_rounding_of_the_output_exceeds_the_rule(target, case):
+    for seed in range(80, 96):  # each case breaks the rule on some of these
+        torch.manual_seed(seed)
+        inputs, grad, options = case(target)
+        (ours, leaves), (exact, _) = (
+            with_options(attend, inputs, options)
+            for attend in (ah.attention, ah.reference.attention)
+        )
+        found = measure_errors(ours, exact, leaves, grad)
+        costs = cost_of_rounding_the_output(inputs, grad, options)
+        for name, error in zip(["out", "q", "k", "v", *options], found, strict=True):
+            assert error.found <= error.allowed + costs.get(name, 0), (seed, name)
