@@ -6,6 +6,7 @@ small call's time. All others go through torch's dispatcher, to our operators.
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from attnhead_ext import kernels
 from attnhead_ext.autograd._torch_internals import is_under_a_transform
@@ -15,7 +16,7 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 def ordinary_gradient(arguments: tuple[object, ...]) -> bool | None:
     """Whether these tensors and numbers need a gradient, or None if they are not ordinary."""
-    if torch.compiler.is_compiling() or is_under_a_transform():
+    if is_dynamo_compiling() or is_under_a_transform():
         return None
     return kernels.survey(_PLAIN_TYPES, arguments) and torch.is_grad_enabled()
 

@@ -31,6 +31,7 @@ _find("torch.nn.Module._save_to_state_dict")
 _find("torch.nn.Module._load_from_state_dict")
 
 is_any_autocast_on = _find("torch._C._is_any_autocast_enabled")
+is_inside_torch_func = _find("torch._C._are_functorch_transforms_active")
 # A Function that serves one level of torch.func, and the context in which it may be applied.
 SingleLevelFunction = _find("torch.autograd.function._SingleLevelFunction")
 allowing_single_level = _find("torch._functorch.utils.enable_single_level_autograd_function")

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from typing_extensions import Unpack
 
 from attnhead_ext import kernels, spec
@@ -23,8 +23,9 @@ def checked_inputs(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """As a Problem holds them. The last two arguments are for a drop-in's own rules about heads."""
     if (
-        not torch.compiler.is_compiling()
+        not is_dynamo_compiling()
         and not torch_internals.is_any_autocast_on()
+        and not torch_internals.is_inside_torch_func()  # the binding is slow to refuse its tensors
         and kernels.are_canonical(Tensor, q, k, v, mask, may_group)
     ):
         return q, k, v, None if mask is None else spec.with_dimensions(mask, 4)

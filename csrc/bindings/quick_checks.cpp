@@ -53,8 +53,15 @@ bool is_true(PyObject* answer) {
   return pybind11::reinterpret_steal<pybind11::object>(answer).ptr() == Py_True;
 }
 
+// Asked first, because torch takes milliseconds to raise that DLPack cannot describe a tensor.
+bool is_meta(Handle tensor) {
+  static PyObject* const name = PyUnicode_InternFromString("is_meta");
+  return is_true(PyObject_GetAttr(tensor.ptr(), name));
+}
+
 bool has_plain_memory(Handle tensor) {
   static PyObject* const is_neg = PyUnicode_InternFromString("is_neg");
+  if (is_meta(tensor)) return false;
   const DLTensor x = describe(tensor);
   const bool is_empty = std::count(x.shape, x.shape + x.ndim, 0);
   return is_on_usable_device(x) && (x.data || is_empty) &&
@@ -84,6 +91,7 @@ bool are_canonical(Handle tensor_type, Handle q, Handle k, Handle v, Handle mask
     if (!pybind11::type::handle_of(x).is(tensor_type)) return false;
   }
   try {
+    if (is_meta(q)) return false;
     const DLTensor queries = describe(q), keys = describe(k);
     return inputs_fit(queries, keys, describe(v), grouped) &&
            (mask.is_none() || mask_fits(describe(mask), queries, keys));
