@@ -1,8 +1,16 @@
+import os
+
 import pytest
 import torch
 
 from attnhead_ext.kernels import _verdict
 from targets import TARGETS
+
+
+def pytest_configure(config):
+    """The workers of `-n` share the cores. Tests of threading set their own counts."""
+    if config.getoption("numprocesses", None):
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_generate_tests(metafunc):

@@ -191,6 +191,7 @@ def with_gradients(f):
     return run
 
 
+@pytest.mark.slow
 def test_inductor(compile_whole):
     def every_case(ops, *inputs):
         return sum(case(ops, *inputs).tanh() for case in CASES)

@@ -64,6 +64,7 @@ def test_every_case_passes_and_faster_hopper_kernels_become_the_default(tmp_path
     assert kernels_of_a_new_program() == ON_HOPPER
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("speed", "expected"), [(1.1, ON_HOPPER), (0.9, ON_SM80)])
 def test_planted_timings_decide(tmp_path, speed, expected):

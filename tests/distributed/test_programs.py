@@ -22,18 +22,21 @@ def run(script, ranks=None):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_several_ranks_give_the_result_of_one(ranks):
     checks = (ROOT / "tests/support/ranks.py").read_text().count("\ndef check_")
     assert run("tests/support/ranks.py", ranks).count("passed") == ranks * checks > 0
 
 
+@pytest.mark.slow
 def test_the_distributed_example():
     errors = re.findall(r"largest difference (\S+)", run("examples/distributed.py", 2))
     assert len(errors) == 2
     assert all(float(error) < 1e-5 for error in errors)
 
 
+@pytest.mark.slow
 def test_an_induction_head_forms():
     scores = re.findall(r"induction score (\S+)", run("examples/induction.py"))
     assert float(scores[0]) < 0.1

@@ -69,6 +69,7 @@ def share_relu_gates(leader, *followers):
                 twin.register_forward_hook(lambda _, given, __, relu=relu: given[0] * gates[relu])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PRETRAINED)
 def test_pretrained_models(name):
     """Against eager attention in float64, because rounding grows in a deep model.
@@ -106,6 +107,7 @@ def test_generation(kind, options):
         assert_same_generation(both(kind), given, options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [models.GPT2, models.T5])
 def test_pretrained_generation(name):
     tokenizer = models.tokenizer(name)

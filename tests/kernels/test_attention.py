@@ -21,6 +21,7 @@ HEAD_DIMS = [1, 8, 40, 59, 64, 80, 96, 111, 128, 192, 256, 512]
 each_causal = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 
 
+@pytest.mark.slow
 @each_dtype(HALF_DTYPES)
 @pytest.mark.parametrize("dim", HEAD_DIMS)
 @pytest.mark.parametrize(("queries", "keys"), LENGTHS)

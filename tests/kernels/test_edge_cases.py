@@ -136,6 +136,7 @@ def test_more_than_65535_matrices(target, dtype, shape):
     torch.testing.assert_close(ah.masked_softmax(scores), scores.softmax(-1))
 
 
+@pytest.mark.slow
 def test_more_than_65535_heads_in_fused_attention(target):
     q, k, v = target.qkv(1, 2, 8, torch.float16, heads=(65537, 65537))
     exact = ah.reference.attention(q.double(), k.double(), v.double())

@@ -44,6 +44,7 @@ def test_a_failed_build_ends_the_run(monkeypatch, tmp_path):
     assert not (tmp_path / "tests.log").exists()
 
 
+@pytest.mark.slow
 def test_the_script_rehearses_one_stage_from_any_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
     script = gpu_check.ROOT / "benchmarks" / "gpu_check.sh"

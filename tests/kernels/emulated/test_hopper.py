@@ -33,6 +33,7 @@ def main_kernels(inputs, grad=None, **options):
     return [short_name(launch.kernel) for launch in launches if launch.tensor_core_operations]
 
 
+@pytest.mark.slow
 @each_order
 @each_variant
 @pytest.mark.parametrize(("queries", "keys"), [(70, 1700), (1700, 70)], ids=["forward", "backward"])

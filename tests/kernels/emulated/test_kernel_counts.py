@@ -50,6 +50,7 @@ def test_wgmma_and_tma_are_counted():
     assert launches[0].global_bytes == launches[0].fewest_global_bytes == 64 * (2 * 640 + 4 * 64)
 
 
+@pytest.mark.slow
 def test_the_checks_cases_launch_every_kernel_on_some_architecture():
     orders = [*emulator.ORDERS, "random"]
     with emulator.counting() as launches:
@@ -62,6 +63,7 @@ def test_the_checks_cases_launch_every_kernel_on_some_architecture():
     assert list(map(short_name, idle)) == ["architecture_probe"]
 
 
+@pytest.mark.slow
 def test_the_report_labels_its_figures_as_counts(capsys):
     kernel_report.main(["--tokens", "128", "--sm", "86"])
     report = capsys.readouterr().out

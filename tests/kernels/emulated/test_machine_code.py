@@ -19,6 +19,7 @@ def wanted_opcodes(kernel):
     return HOPPER_OPCODES if "hopper_" in kernel else TENSOR_CORE_OPCODES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_tensor_core_kernels_have_their_instructions_and_no_spill_or_note(architecture):
     kernels = emulator.kernel_ptx(architecture)
@@ -33,6 +34,7 @@ def test_tensor_core_kernels_have_their_instructions_and_no_spill_or_note(archit
     assert {kernel: found for kernel, found in faults.items() if any(found)} == {}
 
 
+@pytest.mark.slow
 def test_hopper_kernels_start_with_all_the_registers_that_they_deal_out():
     texts = [ptx for kernel, ptx in emulator.kernel_ptx(90).items() if "hopper_" in kernel]
     assert len(texts) == 24
