@@ -24,7 +24,7 @@ def chosen_pattern(
     shape = (*batch, all_heads if heads is None else len(heads), count, problem.k.shape[-2])
     is_small = torch.compiler.is_compiling() or math.prod(shape) <= _WEIGHTS_PER_STEP
     learned = [x for x in problem.differentiable() if x is not None and x.requires_grad]
-    trains = torch.is_grad_enabled() and bool(learned)
+    trains = torch.is_grad_enabled() and len(learned) > 0
     if not is_small:
         size = (
             problem.q.element_size() + trains * _COPIES_FOR_BACKWARD * problem.arithmetic.itemsize
