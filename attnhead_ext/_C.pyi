@@ -57,7 +57,8 @@ class _Kernels:
         problem: Problem,
         mask_summary: Tensor | None,
         per_query: QueryStatistics,
-        key_mass: Tensor | None,
+        per_key: Tensor | None,
+        takes_max: bool,
         splits: int,
         /,
     ) -> None: ...
@@ -81,6 +82,7 @@ class Cuda(_Kernels):
     def has_tensor_cores(self) -> bool: ...
     def has_warpgroups(self) -> bool: ...
     def summarize_mask(self, mask: Tensor, summary: Tensor, /) -> None: ...
+    decode_rows = _Kernels.decode
     hopper_attention = _Kernels.attention
     hopper_attention_backward = _Kernels.attention_backward
     def live_product(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnhead_ext.autograd import statistics
 from attnhead_ext.hooks import Call, Queries
-from attnhead_ext.spec import HeadStats
+from attnhead_ext.spec import KEY_STATISTICS, HeadStats, map_stats
 
 
 def measure(
@@ -26,11 +26,11 @@ def measure(
         return (x if problem.q.ndim == 4 else x.flatten()).expand(problem.q.shape[:-1])
 
     keys = None if targets is None else per_head(targets[:, None] - origin)
-    counted = per_head(queries.real[:, None]) if "key_mass" in wanted else None
+    counts_keys = any(name in wanted for name in KEY_STATISTICS)
+    counted = per_head(queries.real[:, None]) if counts_keys else None
     found = statistics(problem, wanted, keys, counted)
     if problem.q.ndim == 3:
-        rows = (x if x is None else x.unflatten(1, (batch, -1)).transpose(0, 1) for x in found)
-        found = HeadStats(*rows)
+        found = map_stats(lambda x: x.unflatten(1, (batch, -1)).transpose(0, 1), found)
     if found.argmax is None:
         return found
     return found._replace(argmax=torch.where(found.argmax < 0, -1, found.argmax + origin))

@@ -15,7 +15,14 @@ from attnhead_ext.analysis._tables import Scores
 from attnhead_ext.analysis._track import Step, Track
 from attnhead_ext.autograd import chosen_pattern
 from attnhead_ext.hooks import Queries
-from attnhead_ext.spec import HeadStats, checked_integers, wanted_statistics
+from attnhead_ext.spec import (
+    KEY_STATISTICS,
+    HeadStats,
+    checked_integers,
+    stats_by_name,
+    stats_from,
+    wanted_statistics,
+)
 
 _SUMMARISED = ("entropy", "max_logit", "target_mass")
 _Step = Step  # its name in models that the first release pickled inside `record`
@@ -95,8 +102,7 @@ class Recording:
         attached = self._unchanged()
         index, place = (name, slice(None)) if isinstance(name, int) else attached.locate(name)
         track = self._track(index, call)
-        joined = {field: track.joined(field, place) for field in self._wanted}
-        return HeadStats(*map(joined.get, HeadStats._fields))
+        return stats_from({field: track.joined(field, place) for field in self._wanted})
 
     def pattern(self, name: str, *, call: int = -1) -> Tensor:
         """[batch, queries, keys]"""
@@ -113,17 +119,16 @@ class Recording:
         index, call, queries = visit.number, visit.call, visit.queries()
         queries = Queries(queries.start, queries.real)
         targets, used = self._targets_of(queries), call.used_keys()
-        stats = HeadStats(*[None] * len(HeadStats._fields))
-        if self._wanted:
-            stats = measure(call, queries, self._wanted, targets)
-        if stats.key_mass is not None and used < call.k.shape[-2]:
-            stats = stats._replace(key_mass=stats.key_mass[..., :used].clone())
+        found = stats_by_name(measure(call, queries, self._wanted, targets)) if self._wanted else {}
+        for name in KEY_STATISTICS:
+            if (per_key := found.get(name)) is not None and used < per_key.shape[-1]:
+                found[name] = per_key[..., :used].clone()
         patterns = None
         if index in self._patterns:
             patterns = chosen_pattern(call.problem(may_pack=False), self._patterns[index])
             patterns = patterns[..., :used].masked_fill_(~queries.real[:, None, :, None], 0)
 
-        stats = HeadStats(*stats)  # compiled by torch 2.11, a result of _replace cannot be kept
+        stats = stats_from(found)
         step = Step(queries, slice(call.first_key, call.first_key + used), stats, patterns)
         self._tracks.setdefault((index, visit.depth), Track()).add(step)
         self._depths[index] = visit.depth + 1

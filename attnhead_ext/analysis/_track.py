@@ -1,5 +1,6 @@
 """What one layer did at one depth on the latest batch, step by step of generation."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -7,10 +8,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attnhead_ext.hooks import Queries
-from attnhead_ext.spec import HeadStats
+from attnhead_ext.spec import KEY_STATISTICS, HeadStats, stats_by_name, stats_from
 
-# Each step's key_mass is as long as the sequence, so all but the first and the newest are added up.
-# Those two kinds are what generation takes back: to use a prompt again, or to drop a draft.
+# Each step's statistics of keys are as long as the sequence, so those of all but the first and the
+# newest steps are merged. Those two kinds are what generation takes back: to use a prompt again, or
+# to drop a draft.
 _NEWEST_STEPS = 32
 
 
@@ -27,7 +29,7 @@ class Step:
 class Track:
     def __init__(self) -> None:
         self._steps: list[Step] = []
-        self._older_mass: Tensor | None = None  # [batch, heads, keys]
+        self._older: dict[str, Tensor] = {}  # by statistic of keys, each [batch, heads, keys]
 
     def add(self, step: Step) -> None:
         """It takes the place of any steps at its positions or after them."""
@@ -35,23 +37,24 @@ class Track:
         if steps and len(steps[-1].queries.real) != len(step.queries.real):
             steps.clear()
         while steps and steps[-1].queries.start >= step.queries.start:
-            if steps.pop().stats.key_mass is None and self._older_mass is not None:
-                self._older_mass = self._older_mass * torch.nan
+            if not _of_keys(steps.pop()):
+                self._older = _spoiled(self._older)
         if len(steps) <= 1:
-            self._older_mass = None
+            self._older = {}
         if steps and steps[-1].queries.positions.stop > step.queries.start:
-            self._spoil_last_mass()  # some of its queries were taken back
+            self._spoil_last_keys()  # some of its queries were taken back
         steps.append(step)
         if len(steps) > _NEWEST_STEPS + 1:
             old = steps[-_NEWEST_STEPS - 1]
-            self._older_mass = _with_mass_of(old, self._older_mass)
-            steps[-_NEWEST_STEPS - 1] = replace(old, stats=old.stats._replace(key_mass=None))
+            for name in _of_keys(old):
+                self._older[name] = _merged(name, old, self._older.get(name))
+            steps[-_NEWEST_STEPS - 1] = _with_stats(old, dict.fromkeys(KEY_STATISTICS))
 
     def joined(self, field: str, heads: int | slice) -> Tensor:
-        if field == "key_mass":
-            total = self._older_mass
+        if field in KEY_STATISTICS:
+            total = self._older.get(field)
             for step in self._steps:
-                total = _with_mass_of(step, total)
+                total = _merged(field, step, total) if _of_keys(step) else total
             assert total is not None
             return total[:, heads, : self._steps[-1].keys.stop]
         parts: list[Tensor] = [getattr(step.stats, field)[:, heads] for step in self._steps]
@@ -73,17 +76,30 @@ class Track:
     def _tokens(self) -> int:
         return max(int(step.queries.positions.stop) for step in self._steps)
 
-    def _spoil_last_mass(self) -> None:
-        last = self._steps[-1]
-        if (mass := last.stats.key_mass) is not None:
-            self._steps[-1] = replace(last, stats=last.stats._replace(key_mass=mass * torch.nan))
-        elif self._older_mass is not None:
-            self._older_mass = self._older_mass * torch.nan
+    def _spoil_last_keys(self) -> None:
+        if own := _of_keys(self._steps[-1]):
+            self._steps[-1] = _with_stats(self._steps[-1], _spoiled(own))
+        else:
+            self._older = _spoiled(self._older)
 
 
-def _with_mass_of(step: Step, total: Tensor | None) -> Tensor | None:
-    if step.stats.key_mass is None:
-        return total
+def _of_keys(step: Step) -> dict[str, Tensor]:
+    found = {name: getattr(step.stats, name) for name in KEY_STATISTICS}
+    return {name: x for name, x in found.items() if x is not None}
+
+
+def _with_stats(step: Step, changes: Mapping[str, Tensor | None]) -> Step:
+    return replace(step, stats=stats_from({**stats_by_name(step.stats), **changes}))
+
+
+def _spoiled(of_keys: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: x * torch.nan for name, x in of_keys.items()}
+
+
+def _merged(name: str, step: Step, total: Tensor | None) -> Tensor:
     keys = max(step.keys.stop, 0 if total is None else total.shape[-1])
-    own = pad(step.stats.key_mass, (step.keys.start, keys - step.keys.stop))
-    return own if total is None else own + pad(total, (0, keys - total.shape[-1]))
+    own = pad(getattr(step.stats, name), (step.keys.start, keys - step.keys.stop))
+    if total is None:
+        return own
+    total = pad(total, (0, keys - total.shape[-1]))
+    return own.maximum(total) if name == "key_max" else own + total

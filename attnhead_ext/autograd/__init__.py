@@ -4,9 +4,10 @@ Private. The names here are for the other packages of attnhead_ext.
 """
 
 from attnhead_ext.autograd import _torch_internals as torch_internals
-from attnhead_ext.autograd._attention import attend, will_train
+from attnhead_ext.autograd._attention import attend, will_train, with_usable_groups
 from attnhead_ext.autograd._checkpoints import Checkpoints, enclosing_checkpoints
 from attnhead_ext.autograd._dense import attend_densely, dense_pattern
+from attnhead_ext.autograd._paged import attend_paged
 from attnhead_ext.autograd._pattern import chosen_pattern
 from attnhead_ext.autograd._routes import is_free_to_read, is_ordinary
 from attnhead_ext.autograd._stages import per_head_product, softmax
@@ -16,6 +17,7 @@ __all__ = [
     "Checkpoints",
     "attend",
     "attend_densely",
+    "attend_paged",
     "chosen_pattern",
     "dense_pattern",
     "enclosing_checkpoints",
@@ -26,4 +28,5 @@ __all__ = [
     "statistics",
     "torch_internals",
     "will_train",
+    "with_usable_groups",
 ]

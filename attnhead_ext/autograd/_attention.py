@@ -13,7 +13,7 @@ from attnhead_ext.autograd._routes import ordinary_gradient
 from attnhead_ext.autograd._shards import on_shards
 from attnhead_ext.autograd._torch_internals import plain_apply
 from attnhead_ext.kernels import Backend, Results
-from attnhead_ext.spec import DIFFERENTIABLE_FIELDS, Problem
+from attnhead_ext.spec import DIFFERENTIABLE_FIELDS, MAX_UNEVEN_HEADS, Problem, with_even_groups
 
 
 def attend(problem: Problem, needs_lse: bool) -> tuple[Tensor, Tensor | None]:
@@ -32,6 +32,18 @@ def will_train(problem: Problem) -> bool:
     """Whether `attend` prepares for backward. A transform may hide that a gradient is needed."""
     needs_gradient = ordinary_gradient(problem)
     return torch.is_grad_enabled() if needs_gradient is None else needs_gradient
+
+
+def with_usable_groups(problem: Problem) -> Problem:
+    """Only inference reads uneven groups in place. An exported program may yet be trained."""
+    if not problem.group_ends:
+        return problem
+    if torch.compiler.is_dynamo_compiling():
+        infers = not (torch.is_grad_enabled() or torch.compiler.is_exporting())
+    else:
+        infers = ordinary_gradient(problem) is False
+    fits = problem.q.shape[-3] <= MAX_UNEVEN_HEADS
+    return problem if infers and fits else with_even_groups(problem)
 
 
 def _through_the_dispatcher(problem: Problem) -> tuple[Tensor, Tensor | None]:

@@ -130,6 +130,8 @@ class Operator(Generic[Arguments]):
             self._overload(*(x[index] if isinstance(x, Tensor) else x for x in moved))
             for index in range(info.batch_size)
         ]
+        if isinstance(examples[0], Tensor):
+            return torch.stack(examples), 0
         per_output = zip(*examples, strict=True)
         return tuple(None if parts[0] is None else torch.stack(parts) for parts in per_output), 0
 

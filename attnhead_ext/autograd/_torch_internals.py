@@ -45,6 +45,7 @@ without_subclass_handlers = _find("torch._C.DisableTorchFunctionSubclass")
 no_subclass_handler = _find("torch._C._disabled_torch_function_impl")
 map_only = _find("torch.utils._pytree.tree_map_only")
 leaves = _find("torch.utils._pytree.tree_leaves")
+_register_pytree_node = _find("torch.utils._pytree.register_pytree_node")
 # torch.compiler.disable, but without the seconds that importing the compiler takes.
 not_compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = _find("torch._disable_dynamo")
 backward_pass = _find("torch._C._current_graph_task_id")  # a number for each, or -1 outside any
@@ -64,6 +65,18 @@ def is_under_a_transform() -> bool:
 def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`apply` without its search for transforms, which our callers have dealt with."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
+
+
+def register_container(
+    kind: type, parts_of: Callable[[Any], list[Any]], made_of: Callable[[Any], Any]
+) -> None:
+    """Lets vmap and export take its tensors out, and put others in."""
+    _register_pytree_node(
+        kind,
+        lambda container: (parts_of(container), None),
+        lambda parts, _: made_of(parts),
+        serialized_type_name=f"attnhead_ext.{kind.__name__}",
+    )
 
 
 def nested_jvps() -> int:

@@ -6,6 +6,7 @@ from attnhead_ext.functional._inputs import checked_inputs
 from attnhead_ext.functional._merge import merge_attention
 from attnhead_ext.functional._observer import Observer, current_observer, observed, observing
 from attnhead_ext.functional._packed import attention_packed
+from attnhead_ext.functional._paged import attention_paged
 from attnhead_ext.functional._pattern import attention_pattern, head_stats
 from attnhead_ext.functional._sdpa import scaled_dot_product_attention, sdpa_in_torchs_layout
 from attnhead_ext.functional._stages import aggregate_values, masked_softmax, qk_scores
@@ -15,6 +16,7 @@ __all__ = [
     "aggregate_values",
     "attention",
     "attention_packed",
+    "attention_paged",
     "attention_pattern",
     "checked_inputs",
     "current_observer",

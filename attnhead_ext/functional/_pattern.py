@@ -48,8 +48,8 @@ def head_stats(
     Args:
         targets: integers that broadcast to [..., heads, queries]: a key for each query. One that is
             no key, such as -1, has no mass.
-        stats: the names of the fields to compute. The default is all, with target_mass only if
-            there are targets.
+        stats: the names of the fields to compute. The default is all but key_max, with
+            target_mass only if there are targets.
     """
     problem = describe_call(q, k, None, mask, **options)
     if problem.dropout_p:
@@ -60,7 +60,7 @@ def head_stats(
         spec.require_broadcast("targets", targets, "the queries'", problem.q.shape[:-1])
         targets = targets.expand(problem.q.shape[:-1])
     found = autograd.statistics(problem, wanted, targets)
-    return HeadStats(*(x if x is None else spec.shaped_like_inputs(x, q, k) for x in found))
+    return spec.map_stats(lambda x: spec.shaped_like_inputs(x, q, k), found)
 
 
 def _indices(name: str, chosen: Any, count: int) -> Sequence[int]:

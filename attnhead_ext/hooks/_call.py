@@ -101,10 +101,14 @@ class FunctionCall:
 
     @property
     def q(self) -> Tensor:
-        return spec.with_dimensions(self._problem.q, 4)
+        q = self._given.q
+        return q if q.ndim == 4 else spec.with_dimensions(self._problem.q, 4)
 
     @property
     def k(self) -> Tensor:
+        given = self._given
+        if given.page_table is not None:
+            return spec.read_pages(given.k, given.k_scales, given.page_table, given.q.dtype)
         return spec.with_dimensions(self._problem.k, 4)
 
     def by_token(self, per_head: Tensor) -> Tensor:
@@ -158,6 +162,8 @@ class FunctionCall:
     @cached_property
     def _problem(self) -> Problem:
         problem = self._given
+        if problem.page_table is not None:
+            return spec.without_pages(problem)
         if self._is_packed or problem.q.ndim == 4:
             return problem
         if problem.q.ndim == 3:

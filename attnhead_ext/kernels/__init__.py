@@ -19,12 +19,13 @@ from attnhead_ext.kernels._outputs import (
     Gradients,
     Results,
     new_gradients,
+    new_key_max,
     new_results,
     new_statistics,
     rounded,
     zeroed_sums,
 )
-from attnhead_ext.kernels._passes import backward, forward, statistics
+from attnhead_ext.kernels._passes import backward, forward, key_max, statistics
 from attnhead_ext.kernels._stages import new_product, product, softmax, softmax_backward
 from attnhead_ext.kernels._table import Choice, Job, backward_job, choice_for, may_run_fused
 
@@ -45,8 +46,10 @@ __all__ = [
     "families",
     "forward",
     "is_on_host",
+    "key_max",
     "may_run_fused",
     "new_gradients",
+    "new_key_max",
     "new_product",
     "new_results",
     "new_statistics",

@@ -12,8 +12,14 @@ from torch import Tensor
 
 from attnhead_ext.kernels import _masks, _outputs, _splits
 from attnhead_ext.kernels._backend import Backend
-from attnhead_ext.kernels._outputs import Backward, Gradients, QueryStatistics, Results
-from attnhead_ext.spec import Problem
+from attnhead_ext.kernels._outputs import (
+    Backward,
+    Gradients,
+    KeyStatistic,
+    QueryStatistics,
+    Results,
+)
+from attnhead_ext.spec import Problem, with_even_groups
 
 _SCORES_PER_BLOCK = 1 << 24  # enough to fill a GPU, and 64 MiB in float32
 _PRODUCT_COLUMNS = 64  # of a thread block's tile, which has one cell's rows
@@ -105,11 +111,9 @@ class Block:
         self._cuda.block_weights(self._block, scores, pattern, lse)
         return pattern
 
-    def statistics(self, per_query: QueryStatistics, needs_weights: bool) -> Tensor | None:
-        """Fills in the block's rows of the results. Returns the weights that key mass sums."""
-        pattern = self.new(self.problem.arithmetic) if needs_weights else None
+    def statistics(self, per_query: QueryStatistics, pattern: Tensor | None) -> None:
+        """Fills in the block's rows of the results, and the live cells of `pattern`."""
         self._cuda.block_statistics(self._block, self.scores(), pattern, per_query)
-        return pattern
 
     def gradients(
         self, grad_pattern: Tensor, grad_lse: Tensor | None, grad_logits: Tensor | None
@@ -125,7 +129,7 @@ def forward(backend: Backend, problem: Problem, results: Results) -> None:
     out, lse, row_state = results
     if row_state is not None:
         row_state.zero_()  # backward takes each softmax again
-    for block, rows, _ in _blocks(backend, problem):
+    for block, rows, _ in _blocks(backend, with_even_groups(problem)):
         pattern = block.pattern(block.scores(), _part(lse, rows))
         block.sum_keys(pattern, block.problem.v, out[..., rows, :], 1.0)
         if row_state is not None and row_state.shape[-1] > 2:
@@ -134,17 +138,28 @@ def forward(backend: Backend, problem: Problem, results: Results) -> None:
 
 
 def statistics(
-    backend: Backend, problem: Problem, per_query: QueryStatistics, key_mass: Tensor | None
+    backend: Backend, problem: Problem, per_query: QueryStatistics, per_key: KeyStatistic | None
 ) -> None:
     for block, rows, keys in _blocks(backend, problem):
         first = rows.start - block.queries.start
         sequence = slice(first, first + block.problem.q.shape[-2])
         own = QueryStatistics(*(_part(x, sequence) for x in per_query))
-        pattern = block.statistics(own, key_mass is not None)
-        if pattern is not None and key_mass is not None:
-            ones = pattern.new_ones(*pattern.shape[:-1], 1)
-            block.sum_queries(pattern, ones, key_mass[..., keys, None], 1.0)
-        del pattern  # before the next block allocates its own
+        if per_key is None:
+            block.statistics(own, None)
+        else:
+            _include_keys(block, own, per_key.values[..., keys], per_key.takes_max)
+
+
+def _include_keys(
+    block: Block, per_query: QueryStatistics, values: Tensor, takes_max: bool
+) -> None:
+    pattern = block.new(block.problem.arithmetic)
+    block.statistics(per_query, pattern.zero_() if takes_max else pattern)
+    if takes_max:
+        values.copy_(values.maximum(pattern.amax(-2)))
+    else:
+        ones = pattern.new_ones(*pattern.shape[:-1], 1)
+        block.sum_queries(pattern, ones, values[..., None], 1.0)
 
 
 def backward(backend: Backend, problem: Problem, given: Backward) -> Gradients:

@@ -1,11 +1,14 @@
 """Launching the CPU's fused kernels, which take every dtype, layout and option."""
 
-import torch
-from torch import Tensor
-
 from attnhead_ext.kernels import _outputs
 from attnhead_ext.kernels._backend import Backend
-from attnhead_ext.kernels._outputs import Backward, Gradients, QueryStatistics, Results
+from attnhead_ext.kernels._outputs import (
+    Backward,
+    Gradients,
+    KeyStatistic,
+    QueryStatistics,
+    Results,
+)
 from attnhead_ext.spec import Problem
 
 _FEWEST_QUERIES_PER_SPLIT = 128
@@ -23,14 +26,16 @@ def backward(backend: Backend, problem: Problem, given: Backward) -> Gradients:
 
 
 def statistics(
-    backend: Backend, problem: Problem, per_query: QueryStatistics, key_mass: Tensor | None
+    backend: Backend, problem: Problem, per_query: QueryStatistics, per_key: KeyStatistic | None
 ) -> None:
-    """With few heads, each one's queries are split among threads, which add up mass apart."""
+    """With few heads, each one's queries are split among threads, each with its own `per_key`."""
     most = min(-(-problem.q.shape[-2] // _FEWEST_QUERIES_PER_SPLIT), _MOST_SPLITS)
     splits = min(-(-backend.kernels.busy_tasks() // problem.q.shape[:-2].numel()), most)
-    parts = None if key_mass is None else key_mass.unsqueeze(-2)
-    if parts is not None and splits > 1:
+    if per_key is None:
+        return backend.kernels.statistics(problem, None, per_query, None, False, splits)
+    parts = per_key.values.unsqueeze(-2)
+    if splits > 1:
         parts = parts.repeat_interleave(splits, -2)
-    backend.kernels.statistics(problem, None, per_query, parts, splits)
-    if parts is not None and splits > 1:
-        torch.sum(parts, -2, out=key_mass)
+    backend.kernels.statistics(problem, None, per_query, parts, per_key.takes_max, splits)
+    if splits > 1:
+        per_key.values.copy_(parts.amax(-2) if per_key.takes_max else parts.sum(-2))

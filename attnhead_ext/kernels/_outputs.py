@@ -37,11 +37,16 @@ class QueryStatistics(NamedTuple):
     """Each is [*batch, heads, queries]. The kernels read the first two, and write the others."""
 
     targets: Tensor | None
-    counted: Tensor | None  # only these queries add to key_mass
+    counted: Tensor | None  # only these queries count for the keys
     entropy: Tensor | None
     max_logit: Tensor | None
     target_mass: Tensor | None
     argmax: Tensor | None
+
+
+class KeyStatistic(NamedTuple):
+    values: Tensor  # zeroed [*batch, heads, keys]
+    takes_max: bool  # of each key's weights, and not their sum
 
 
 def new_results(problem: Problem, needs_lse: bool, trains: bool) -> Results:
@@ -110,6 +115,10 @@ def new_statistics(problem: Problem, wanted: Collection[str]) -> HeadStats:
         key_mass=new("key_mass", 0, (*per_query[:-1], problem.k.shape[-2])),
         target_mass=new("target_mass", 0),
     )
+
+
+def new_key_max(problem: Problem) -> Tensor:
+    return problem.q.new_zeros((*problem.q.shape[:-2], problem.keys), dtype=problem.arithmetic)
 
 
 def _new(

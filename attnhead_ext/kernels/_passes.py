@@ -9,7 +9,13 @@ from torch import Tensor
 from attnhead_ext import _dropout
 from attnhead_ext.kernels import _masks, _outputs, _table
 from attnhead_ext.kernels._backend import Backend
-from attnhead_ext.kernels._outputs import Backward, Gradients, QueryStatistics, Results
+from attnhead_ext.kernels._outputs import (
+    Backward,
+    Gradients,
+    KeyStatistic,
+    QueryStatistics,
+    Results,
+)
 from attnhead_ext.spec import HeadStats, Problem
 
 
@@ -38,18 +44,32 @@ def statistics(
     counted: Tensor | None,
 ) -> HeadStats:
     found = _outputs.new_statistics(problem, wanted)
-    if backend.cuda is None:
-        problem.require_valid_values()
-    if problem.has_no_queries():
-        return found
-    job: _table.Job = "statistics" if found.key_mass is None else "key_mass"
-    run = _table.choose(backend, problem, job).statistics
-    assert run is not None
     per_query = QueryStatistics(
         targets, counted, found.entropy, found.max_logit, found.target_mass, found.argmax
     )
-    run(backend, _masks.with_readable_mask(problem), per_query, found.key_mass)
+    per_key = None if found.key_mass is None else KeyStatistic(found.key_mass, takes_max=False)
+    _fill_statistics(backend, problem, per_query, per_key)
     return found
+
+
+def key_max(backend: Backend, problem: Problem, counted: Tensor | None) -> Tensor:
+    per_key = KeyStatistic(_outputs.new_key_max(problem), takes_max=True)
+    per_query = QueryStatistics(None, counted, None, None, None, None)
+    _fill_statistics(backend, problem, per_query, per_key)
+    return per_key.values
+
+
+def _fill_statistics(
+    backend: Backend, problem: Problem, per_query: QueryStatistics, per_key: KeyStatistic | None
+) -> None:
+    if backend.cuda is None:
+        problem.require_valid_values()
+    if problem.has_no_queries():
+        return
+    job: _table.Job = "statistics" if per_key is None or per_key.takes_max else "key_mass"
+    run = _table.choose(backend, problem, job).statistics
+    assert run is not None
+    run(backend, _masks.with_readable_mask(problem), per_query, per_key)
 
 
 def backward(

@@ -13,7 +13,13 @@ from torch import Tensor
 
 from attnhead_ext.kernels import _blockwise, _cpu, _decode, _families, _tensor_cores
 from attnhead_ext.kernels._backend import Backend
-from attnhead_ext.kernels._outputs import Backward, Gradients, QueryStatistics, mask_gradient_shape
+from attnhead_ext.kernels._outputs import (
+    Backward,
+    Gradients,
+    KeyStatistic,
+    QueryStatistics,
+    mask_gradient_shape,
+)
 from attnhead_ext.kernels._tensor_cores import Forward
 from attnhead_ext.spec import MAX_LENGTH, Problem
 
@@ -36,7 +42,9 @@ class Kernel:
     needs: tuple[Need, ...] = ()
     forward: Forward | None = None
     backward: Callable[[Backend, Problem, Backward], Gradients] | None = None
-    statistics: Callable[[Backend, Problem, QueryStatistics, Tensor | None], None] | None = None
+    statistics: Callable[[Backend, Problem, QueryStatistics, KeyStatistic | None], None] | None = (
+        None
+    )
 
     def does(self, job: Job) -> bool:
         """Backward needs forward's scores bit for bit, so a kernel without one only infers."""
@@ -59,6 +67,18 @@ def _few_queries(problem: Problem, job: Job) -> str | None:
     if is_few and problem.seeds is None and problem.query_spans is None:
         return None
     return f"it takes up to {_MOST_DECODED_QUERIES} queries, without dropout or packing"
+
+
+def _few_queries_or_pages(problem: Problem, job: Job) -> str | None:
+    return _few_queries(problem, job) if problem.page_table is None else None
+
+
+def _no_pages(problem: Problem, job: Job) -> str | None:
+    return None if problem.page_table is None else "it takes no pages"
+
+
+def _only_pages(problem: Problem, job: Job) -> str | None:
+    return "it takes only pages" if problem.page_table is None else None
 
 
 def _tensor_core_inputs(problem: Problem, job: Job) -> str | None:
@@ -112,20 +132,20 @@ KERNELS = (
     Kernel(
         "sm80 decode",
         _families.SM80_DECODE,
-        (_few_queries, *_ON_TENSOR_CORES),
+        (_few_queries_or_pages, *_ON_TENSOR_CORES),
         forward=_tensor_cores.on_chunks(_decode.fused),
     ),
     Kernel(
         "sm90 fused",
         _families.SM90_FUSED,
-        (_16_bit, *_ON_TENSOR_CORES, _tma_inputs),
+        (_no_pages, _16_bit, *_ON_TENSOR_CORES, _tma_inputs),
         forward=_tensor_cores.hopper_forward,
         backward=partial(_tensor_cores.backward, on_hopper=True),
     ),
     Kernel(
         "sm80 fused",
         _families.SM80_FUSED,
-        _ON_TENSOR_CORES,
+        (_no_pages, *_ON_TENSOR_CORES),
         forward=_tensor_cores.forward,
         backward=_tensor_cores.backward,
     ),
@@ -135,14 +155,21 @@ KERNELS = (
         _ON_TENSOR_CORES,
         statistics=_tensor_cores.statistics,
     ),
-    Kernel("blockwise decode", _families.BLOCKWISE, (_few_queries,), forward=_decode.on_stages),
+    Kernel(
+        "blockwise decode",
+        _families.BLOCKWISE,
+        (_no_pages, _few_queries),
+        forward=_decode.on_stages,
+    ),
     Kernel(
         "blockwise",
         _families.BLOCKWISE,
+        (_no_pages,),
         forward=_blockwise.forward,
         backward=_blockwise.backward,
         statistics=_blockwise.statistics,
     ),
+    Kernel("paged rows", _families.BLOCKWISE, (_only_pages,), forward=_decode.row_by_row),
 )
 
 # By whether the device is the CPU, and by job.

@@ -7,7 +7,13 @@ from torch import Tensor
 
 from attnhead_ext.kernels import _masks, _outputs
 from attnhead_ext.kernels._backend import Backend
-from attnhead_ext.kernels._outputs import Backward, Gradients, QueryStatistics, Results
+from attnhead_ext.kernels._outputs import (
+    Backward,
+    Gradients,
+    KeyStatistic,
+    QueryStatistics,
+    Results,
+)
 from attnhead_ext.kernels._workspace import new_workspace
 from attnhead_ext.spec import Problem
 
@@ -69,11 +75,12 @@ def backward(
 
 
 def statistics(
-    backend: Backend, problem: Problem, per_query: QueryStatistics, key_mass: Tensor | None
+    backend: Backend, problem: Problem, per_query: QueryStatistics, per_key: KeyStatistic | None
 ) -> None:
-    one_split = None if key_mass is None else key_mass.unsqueeze(-2)
-    summary = _masks.summary(backend, problem)
-    backend.kernels.statistics(_chunked_problem(problem), summary, per_query, one_split, 1)
+    one_split = None if per_key is None else per_key.values.unsqueeze(-2)
+    takes_max, summary = per_key is not None and per_key.takes_max, _masks.summary(backend, problem)
+    chunked = _chunked_problem(problem)
+    backend.kernels.statistics(chunked, summary, per_query, one_split, takes_max, 1)
 
 
 def _tile_counter(problem: Problem) -> Tensor:

@@ -60,6 +60,25 @@ class Problem(NamedTuple):
     right: int
     keep_first: int
     tokens_first: bool  # lays out the output and the gradients as [*batch, tokens, heads, dim]
+    # With a table, k and v are [pages, kv heads, page size, dim], and kv_lengths is [batch, kv
+    # heads]. Any of them has 1 for the KV heads where it is the same for all.
+    page_table: Tensor | None = None  # [batch, kv heads, most pages]
+    k_scales: Tensor | None = None  # for int8 pages: [pages, kv heads, page size]
+    v_scales: Tensor | None = None
+    # For inference with groups of different sizes: bit h is set where head h + 1 has the next KV
+    # head. 0 for even groups.
+    group_ends: int = 0
+
+    @property
+    def keys(self) -> int:
+        """The most that a head can have."""
+        rows = self.k.shape[-2]
+        return rows if self.page_table is None else rows * self.page_table.shape[-1]
+
+    @property
+    def kv_heads(self) -> int:
+        heads = self.k.shape[-3]
+        return heads if self.page_table is None else max(heads, self.page_table.shape[-2])
 
     @property
     def arithmetic(self) -> torch.dtype:
@@ -95,7 +114,7 @@ class Problem(NamedTuple):
 
     def require_valid_values(self) -> None:
         """Reads the integer tensors, so this is for the CPU. On a GPU the kernels clamp them."""
-        if self.kv_lengths is not None:
+        if self.kv_lengths is not None and self.page_table is None:  # the binding reads those
             keys = self.k.shape[-2]
             for length in self.kv_lengths.reshape(-1).tolist():
                 if not 0 <= length <= keys:
@@ -156,6 +175,7 @@ def describe(
     spans: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
     from_start: bool = False,
     tokens_first: bool = False,
+    group_ends: int = 0,
 ) -> Problem:
     """Checks the options, and draws dropout's seeds. The caller has checked the other tensors."""
     if causal is not True and causal is not False:
@@ -174,8 +194,10 @@ def describe(
     if dropout_p:
         batch = q.shape[:-3] if query_spans is None else query_spans.shape[:1]
         seeds = _dropout.draw_seeds((*batch, q.shape[-3]), q.device)
+    page_table = k_scales = v_scales = None  # see Pages.put_in
     # Each variable has its field's name. Keywords would take a tenth of a small call's time.
     return tuple.__new__(Problem, (
         q, k, v, mask, sinks, slopes, windows, kv_lengths, query_spans, key_spans, seeds,
         scale, softcap, dropout_p, causal, from_start, left, right, keep_first, tokens_first,
+        page_table, k_scales, v_scales, group_ends,
     ))  # fmt: skip

@@ -29,10 +29,10 @@ void attention(const Backend& backend, Handle problem, Handle mask_summary, Hand
   call.launch();
 }
 
-template <typename Backend>
+template <typename Backend, typename Params = DecodeParams>
 void decode(const Backend& backend, Handle problem, Handle mask_summary, Handle results,
             Handle partial_results) {
-  ProblemCall<Backend, DecodeParams> call(backend, problem, mask_summary);
+  ProblemCall<Backend, Params> call(backend, problem, mask_summary);
   DecodeParams& p = call.p;
   read_results(call, p, Fields(results));
   const Argument partials = call.optional({"partials", partial_results}, p.partials);
@@ -41,7 +41,7 @@ void decode(const Backend& backend, Handle problem, Handle mask_summary, Handle 
       .require_dtype({arithmetic_dtype(p.q.dtype)});
   const bool fits = 0 < p.splits && p.splits <= 1024 && int64_t{p.q.heads} * p.q.rows <= kMaxLength;
   partials.require(fits && !p.seeds.present() && !p.query_spans.present(),
-                   "have 1 to 1024 splits of a few queries, without dropout or packing");
+                   "have 1 to 1024 splits of at most 2^29 rows, without dropout or packing");
   call.launch();
 }
 
@@ -62,12 +62,13 @@ inline void read_statistics(Call& call, Statistics& p, const Tensor& q, Fields p
 
 template <typename Backend>
 void statistics(const Backend& backend, Handle problem, Handle mask_summary, Handle per_query,
-                Handle key_mass, int splits) {
+                Handle per_key, bool takes_max, int splits) {
   ProblemCall<Backend, StatisticsParams> call(backend, problem, mask_summary);
   StatisticsParams& p = call.p;
   read_statistics(call, p, p.q, Fields(per_query));
-  p.splits = splits;
-  call.optional({"key_mass", key_mass}, p.key_mass)
+  require_dense_and_even(p);
+  p.takes_max = takes_max, p.splits = splits;
+  call.optional({"per_key", per_key}, p.per_key)
       .require_shape(p.q.heads, splits, p.k.rows)
       .require_dtype({arithmetic_dtype(p.q.dtype)})
       .require(0 < splits && splits <= 1024, "have 1 to 1024 splits");
@@ -89,6 +90,7 @@ void attention_backward(const Backend& backend, Handle problem, Handle mask_summ
                         Handle backward, Handle gradients, Handle workspace, Handle tile_counter) {
   ProblemCall<Backend, Params> call(backend, problem, mask_summary);
   Params& p = call.p;
+  require_dense_and_even(p);
   const Fields given(backward), written(gradients);
   read_results(call, p, Fields(given["results"].value));
   if (p.row_state.columns != 2) throw std::invalid_argument("row_state must have 2 columns");

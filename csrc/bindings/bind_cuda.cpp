@@ -24,6 +24,7 @@ void bind_cuda(pybind11::module_& module) {
       .def("hopper_attention", &attention<cuda::Backend, cuda::OnHopper<AttentionParams>>)
       .def("hopper_attention_backward",
            &attention_backward<cuda::Backend, cuda::OnHopper<AttentionBackwardParams>>)
+      .def("decode_rows", &decode<cuda::Backend, cuda::WithoutTensorCores<DecodeParams>>)
       .def("live_product", &live_product)
       .def("find_live_cells", &find_live_cells)
       .def("block_weights", &block_weights)

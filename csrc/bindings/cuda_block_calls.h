@@ -35,6 +35,7 @@ struct BlockCall : ProblemCall<cuda::Backend, Params> {
       : ProblemCall<cuda::Backend, Params>(backend, block["problem"].value,
                                            block["mask_summary"].value),
         queries{block["first_query"].value.cast<int>(), block["end_query"].value.cast<int>()} {
+    require_dense_and_even(p);
     p.first_query = queries.begin;
     const Argument live = read_live(*this, block["live"], p.live, queries.size(), p.k.rows);
     live.require_heads_dividing(p.q.heads);

@@ -14,6 +14,7 @@ DType dtype_of(DLDataType type) {
   if (type.code == kDLFloat && type.bits == 64) return DType::kFloat64;
   if (type.code == kDLBool && type.bits == 8) return DType::kBool;
   if (type.code == kDLUInt && type.bits == 8) return DType::kUInt8;
+  if (type.code == kDLInt && type.bits == 8) return DType::kInt8;
   if (type.code == kDLInt && type.bits == 32) return DType::kInt32;
   if (type.code == kDLInt && type.bits == 64) return DType::kInt64;
   return DType::kAbsent;

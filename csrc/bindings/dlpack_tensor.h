@@ -31,7 +31,7 @@ class Argument {
   // These pass an absent tensor.
   const Argument& require_shape(int heads, int rows = 1, int columns = 1) const;
   const Argument& require_dtype(std::initializer_list<DType> allowed) const;
-  const Argument& broadcast_to(int heads, int rows, int columns) const;
+  const Argument& broadcast_to(int heads, int rows, int columns = 1) const;
 
   // Batch dimensions count from the innermost. Those that the tensor lacks have a size of 1.
   int batch_dims() const { return batch_dims_; }

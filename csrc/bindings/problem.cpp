@@ -2,20 +2,43 @@
 
 #include <algorithm>
 
+#include "bindings/pages.h"
+#include "common/groups.h"
+
 namespace attnhead::bindings {
 namespace {
 
+void read_dense(Call& call, Problem& p, Fields fields) {
+  call.required(fields["k"], p.k).require_dtype({p.q.dtype});
+  call.required(fields["v"], p.v).require_dtype({p.q.dtype});
+  call.optional(fields["kv_lengths"], p.kv_lengths, Dims::kNone)
+      .require_dtype({DType::kInt32, DType::kInt64});
+  if (!fields["k_scales"].value.is_none() || !fields["v_scales"].value.is_none()) {
+    throw std::invalid_argument("k_scales and v_scales must come with a page_table");
+  }
+}
+
 void read_inputs(Call& call, Problem& p, Fields fields) {
   const Argument q = call.input(fields["q"], p.q);
-  const Argument k = call.required(fields["k"], p.k), v = call.required(fields["v"], p.v);
-  for (const Argument& argument : {q, k, v}) {
-    argument.require_dtype({p.q.dtype});
-    argument.require(argument.tensor.columns <= kMaxHeadDim, "have a dim of at most 1024");
-  }
   q.require(p.q.heads > 0 && p.q.rows > 0, "have a query");
-  k.require_heads_dividing(p.q.heads);
-  k.require_shape(p.k.heads, p.k.rows, p.q.columns);
-  v.require_shape(p.k.heads, p.k.rows, p.v.columns);
+  fields["page_table"].value.is_none() ? read_dense(call, p, fields) : read_pages(call, p, fields);
+  q.require(p.k.columns == p.q.columns && p.v.heads == p.k.heads && p.v.rows == p.k.rows,
+            "go with k and v, in shapes that fit each other");
+  q.require(larger(p.q.columns, p.v.columns) <= kMaxHeadDim,
+            "have a dim of at most 1024, as must v");
+
+  const int heads = p.q.heads, kv_heads = p.k.heads;
+  if (p.group_ends == 0) {
+    q.require(kv_heads > 0 && heads % kv_heads == 0, "have a head count that k's divides");
+    p.largest_group = heads / kv_heads;
+    return;
+  }
+  q.require(heads <= kMaxUnevenHeads && p.group_ends >> (heads - 1) == 0 &&
+                count_bits(p.group_ends) == kv_heads - 1,
+            "have at most 64 heads, which group_ends deals out to all of k's");
+  for (int kv_head = 0; kv_head < kv_heads; ++kv_head) {
+    p.largest_group = larger(p.largest_group, group_of(p, kv_head).size());
+  }
 }
 
 void read_option_tensors(Call& call, Problem& p, Fields fields) {
@@ -30,13 +53,13 @@ void read_option_tensors(Call& call, Problem& p, Fields fields) {
   per_head("sinks", p.sinks, arithmetic_dtype(p.q.dtype));
   per_head("slopes", p.slopes, arithmetic_dtype(p.q.dtype));
   integers("windows", p.windows, Dims::kHeadsAndRows).require_shape(heads, 2);
-  integers("kv_lengths", p.kv_lengths, Dims::kNone);
   for (const Argument& spans : {integers("query_spans", p.query_spans, Dims::kRows),
                                 integers("key_spans", p.key_spans, Dims::kRows)}) {
     if (!spans.tensor.present()) continue;
     spans.require_shape(1, 2);
-    spans.require(spans.batch_dims() == 1 && spans.batch_size(0) <= kMaxLength && !p.mask.present(),
-                  "be of at most 2^29 sequences, with no mask");
+    spans.require(spans.batch_dims() == 1 && spans.batch_size(0) <= kMaxLength &&
+                      !p.mask.present() && !p.is_paged(),
+                  "be of at most 2^29 sequences, with no mask or pages");
   }
   per_head("seeds", p.seeds, DType::kInt64);
 }
@@ -44,15 +67,15 @@ void read_option_tensors(Call& call, Problem& p, Fields fields) {
 }  // namespace
 
 void read_problem(Call& call, Problem& p, Fields problem, const Summary& summary) {
+  p.for_each_number([&](const char* name, auto& number) {
+    number = problem[name].value.cast<std::decay_t<decltype(number)>>();
+  });
   read_inputs(call, p, problem);
   read_option_tensors(call, p, problem);
   call.add("mask_summary", summary.cells(), p.mask_summary)
       .broadcast_to(p.q.heads, ceil_div(p.q.rows, kCellQueries), ceil_div(p.k.rows, kCellKeys))
       .require_dtype({DType::kUInt8})
       .require(p.mask_summary.present() == p.mask.present(), "come with the mask");
-  p.for_each_number([&](const char* name, auto& number) {
-    number = problem[name].value.cast<std::decay_t<decltype(number)>>();
-  });
   p.dropout_rate = std::clamp(problem["dropout_p"].value.cast<double>(), 0.0, 1.0) * 0x1p32;
 }
 

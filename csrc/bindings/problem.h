@@ -8,6 +8,13 @@ namespace attnhead::bindings {
 // `problem` is a Problem of attnhead_ext/spec. A test holds this to reading all of its fields.
 void read_problem(Call& call, Problem& p, Fields problem, const Summary& summary);
 
+// For every kernel but those that infer.
+inline void require_dense_and_even(const Problem& p) {
+  if (p.is_paged() || p.group_ends != 0) {
+    throw std::invalid_argument("this kernel takes neither a page_table nor group_ends");
+  }
+}
+
 // A call of a kernel whose parameters start with a Problem.
 template <typename Backend, typename Params>
 class ProblemCall : public Call {

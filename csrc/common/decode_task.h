@@ -10,33 +10,43 @@ constexpr int kDecodeRows = 64, kDecodeKeys = 64;
 // A row is one query of one head. A task has up to kDecodeRows rows that share a KV head, and every
 // splits-th tile of its keys. So the splits are even, whatever the length, window or mask.
 struct DecodeTask {
-  int split, kv_head;
-  Range rows;  // of the group: head by head, and in each query by query
+  int split, kv_head, first_head;
+  Range
+      rows;  // of the group: head by head, and in each query by query. A small group's may be empty
+  Range queries;  // those that any of the rows is
   int64_t batch;
 
-  ATTNHEAD_INLINE static int group_rows(const Problem& p) { return group_size(p) * p.q.rows; }
+  ATTNHEAD_INLINE static int most_rows(const Problem& p) { return p.largest_group * p.q.rows; }
 
   ATTNHEAD_INLINE static int64_t count(const DecodeParams& p) {
-    return p.k.batches * p.k.heads * p.splits * ceil_div(group_rows(p), kDecodeRows);
+    return p.q.batches * p.k.heads * p.splits * ceil_div(most_rows(p), kDecodeRows);
   }
 
   template <typename Index>
   ATTNHEAD_INLINE DecodeTask(const DecodeParams& p, Index index) {
-    const int row_tile = take_digit(index, ceil_div(group_rows(p), kDecodeRows));
-    rows = tile_at(row_tile, kDecodeRows, group_rows(p));
+    const int row_tile = take_digit(index, ceil_div(most_rows(p), kDecodeRows));
     split = take_digit(index, p.splits);
     kv_head = take_digit(index, p.k.heads);
     batch = index;
+    const Range group = group_of(p, kv_head);
+    first_head = group.begin;
+    rows = tile_at(row_tile, kDecodeRows, group.size() * p.q.rows);
+    queries = {query(p, 0), query(p, 0) + rows.size()};
+    if (queries.end > p.q.rows) queries = {0, p.q.rows};
   }
+
+  ATTNHEAD_INLINE Sequence sequence(const Problem& p) const { return {p, batch, kv_head}; }
 
   // `row` counts from the task's first.
   ATTNHEAD_INLINE int head(const Problem& p, int row) const {
-    return kv_head * group_size(p) + (rows.begin + row) / p.q.rows;
+    return first_head + (rows.begin + row) / p.q.rows;
   }
   ATTNHEAD_INLINE int query(const Problem& p, int row) const {
     return (rows.begin + row) % p.q.rows;
   }
+  // A task with no rows gives its group's first, so that there is a head to read.
   ATTNHEAD_INLINE Range heads(const Problem& p) const {
+    if (rows.empty()) return {first_head, first_head + 1};
     return {head(p, 0), head(p, rows.size() - 1) + 1};
   }
 
@@ -49,7 +59,7 @@ struct DecodeTask {
   // The first key of the task's next live tile after the one at `key`, or LiveTiles::kNone.
   ATTNHEAD_INLINE int next_keys(const DecodeParams& p, const LiveTiles& live, int key) const {
     const int step = p.splits * kDecodeKeys;
-    return live.next_keys({0, p.q.rows}, key + step, kDecodeKeys, step);
+    return live.next_keys(queries, key + step, kDecodeKeys, step);
   }
   ATTNHEAD_INLINE int first_keys(const DecodeParams& p, const LiveTiles& live) const {
     return next_keys(p, live, (split - p.splits) * kDecodeKeys);

@@ -1,12 +1,11 @@
 // One head of one sequence, with every option resolved for it.
 #pragma once
 
+#include "common/groups.h"
 #include "common/kv_rows.h"
 #include "common/mask_summary.h"
 
 namespace attnhead {
-
-ATTNHEAD_INLINE int group_size(const Problem& p) { return p.q.heads / p.k.heads; }
 
 ATTNHEAD_INLINE Visible visible_to(const Problem& p, const Sequence& sequence, int head) {
   int64_t left = p.left, right = p.right;
@@ -87,10 +86,10 @@ ATTNHEAD_INLINE A sink_of(const Problem& p, int64_t batch, int head) {
   return value_or<A>(p.sinks, batch, head, -INFINITY);
 }
 
-template <typename A>
+template <typename A, typename Kv = KvRows>
 struct Head : LiveTiles {
   Matrix q;  // only the sequence's own rows
-  KvRows k, v;
+  Kv k, v;
   Matrix mask;
   Dropout dropout;
   A slope, sink;
@@ -98,8 +97,8 @@ struct Head : LiveTiles {
   ATTNHEAD_INLINE Head(const Problem& p, const Sequence& sequence, int head)
       : LiveTiles(p, sequence, {head, head + 1}),
         q(sequence.per_query(p.q, head)),
-        k(p.k, sequence, head / group_size(p)),
-        v(p.v, sequence, head / group_size(p)),
+        k(p.k, sequence, kv_head_of(p, head)),
+        v(p.v, sequence, kv_head_of(p, head)),
         mask(p.mask.matrix(sequence.batch, head)),
         dropout(p, sequence.batch, head),
         slope(value_or<A>(p.slopes, sequence.batch, head, 0)),

@@ -52,17 +52,33 @@ struct MaskSummaryParams {
   Tensor summary;  // uint8 [heads, query cells, key cells]; see mask_summary.h
 };
 
+// A page holds a multiple of this many tokens, so an aligned run of them lies in one page.
+constexpr int kPageStep = 16;
+
+// Where the tokens of K or V lie, if they are in pages. Without a table they are one run.
+struct Pages {
+  Tensor table;   // I [kv heads, most pages]
+  Tensor scales;  // for int8 pages: float32 [kv heads, keys], paged as they are
+  int count = 0, size = 0;
+  int64_t stride = 0, scale_stride = 0;  // from one page to the next
+};
+
+// With pages, `data` is that of page 0, and `rows` counts the keys that a row of the table covers.
+struct KvTensor : Tensor {
+  Pages pages;
+};
+
 // One call of attention. Any tensor after `v` may be absent. The values in the integer tensors are
-// unchecked, so head.h clamps them.
+// unchecked, so head.h, sequence.h and kv_rows.h clamp them.
 struct Problem {
   Tensor q;           // T [heads, queries, dim]
-  Tensor k;           // T [kv heads, keys, dim]
-  Tensor v;           // T [kv heads, keys, value dim]
+  KvTensor k;         // T, or int8 in pages [kv heads, keys, dim]
+  KvTensor v;         // the same [kv heads, keys, value dim]
   Tensor mask;        // [heads, queries, keys]
   Tensor sinks;       // A [heads]
   Tensor slopes;      // A [heads]
   Tensor windows;     // I [heads, 2]; takes the place of `left` and `right`
-  Tensor kv_lengths;  // I []
+  Tensor kv_lengths;  // I [], or with pages [kv heads]
   // I [1, 2]. In a packed call all batches share q, k and v, and these are each one's rows.
   Tensor query_spans, key_spans;
   Tensor seeds;         // int64 [heads]; present for dropout
@@ -74,6 +90,11 @@ struct Problem {
   bool causal;
   bool from_start;  // query i sits at key i, and not the last query at the last key
   int left, right, keep_first;
+  // 0 for groups of one size. Otherwise bit h is set where head h + 1 has the next KV head.
+  uint64_t group_ends;
+  int largest_group;
+
+  ATTNHEAD_INLINE bool is_paged() const { return k.pages.table.present(); }
 
   // The numbers that the bindings copy from the Python fields of these names.
   template <typename Visit>
@@ -85,6 +106,7 @@ struct Problem {
     visit("left", left);
     visit("right", right);
     visit("keep_first", keep_first);
+    visit("group_ends", group_ends);
   }
 };
 
@@ -98,8 +120,8 @@ struct AttentionParams : Problem {
   Tensor tile_counter;  // for the sm_90 kernels: an int32 zero, which they leave zero
 };
 
-// Attention for a few queries, without dropout, packing or row state. The heads that share a KV
-// head are the rows of one tile, and its key tiles are dealt out to `splits` tasks.
+// Attention for a few queries or over pages, without dropout, packing or row state. The heads that
+// share a KV head are the rows of one tile, and its key tiles are dealt out to `splits` tasks.
 struct DecodeParams : AttentionParams {
   // A [heads, queries * splits, value dim + 2]: each split's output sums, maximum and sum.
   // The CPU needs none for a single split.
@@ -133,16 +155,17 @@ struct AttentionBackwardParams : AttentionParams {
 
 // Statistics of the pattern, before dropout. `v` is not read. Each result may be absent.
 struct Statistics {
-  Tensor targets;                          // int64 [heads, queries]; present with target_mass
-  Tensor counted;                          // absent, or bool [heads, queries]: those in key_mass
+  Tensor targets;  // int64 [heads, queries]; present with target_mass
+  Tensor counted;  // absent, or bool [heads, queries]: those that keys count
   Tensor entropy, max_logit, target_mass;  // A [heads, queries]
   Tensor argmax;                           // int64 [heads, queries]
-  Tensor key_mass;                         // zeroed A [heads, splits, keys]
 };
 
-// The CPU divides a head's queries among `splits` tasks, each with its own row of key_mass. CUDA
+// The CPU divides a head's queries among `splits` tasks, each with its own row of `per_key`. CUDA
 // has one split.
 struct StatisticsParams : Problem, Statistics {
+  Tensor per_key;  // absent, or zeroed A [heads, splits, keys]: the sum of each key's weights
+  bool takes_max;  // or else the largest of them
   int splits;
 };
 
@@ -159,8 +182,8 @@ struct BlockWeightsParams : BlockParams {
   Tensor lse;      // absent, or A [heads, queries]
 };
 
-// The statistics' shapes are of all queries. In place of key_mass this writes `pattern`, if that is
-// present, as A and with zeros for queries that are not counted.
+// The statistics' shapes are of all queries. In place of `per_key` this writes `pattern`, if that
+// is present, as A and with zeros for queries that are not counted.
 struct BlockStatisticsParams : BlockWeightsParams, Statistics {};
 
 struct BlockGradientsParams : BlockWeightsParams {

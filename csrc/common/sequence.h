@@ -29,12 +29,14 @@ struct Sequence {
   int64_t batch;
   Range query_rows, key_rows;
 
-  ATTNHEAD_INLINE Sequence(const Problem& p, int64_t batch)
+  // Only in pages has each KV head a length of its own.
+  ATTNHEAD_INLINE Sequence(const Problem& p, int64_t batch, int kv_head = 0)
       : batch(batch),
         query_rows(rows_of(p.q, p.query_spans, batch)),
         key_rows(rows_of(p.k, p.key_spans, batch)) {
     if (p.kv_lengths.present()) {
-      key_rows.end = key_rows.begin + clamp(p.kv_lengths.matrix(batch, 0).integer(), 0, keys());
+      const int64_t length = p.kv_lengths.matrix(batch, kv_head).integer();
+      key_rows.end = key_rows.begin + clamp(length, 0, keys());
     }
   }
 

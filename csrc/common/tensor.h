@@ -14,6 +14,7 @@ enum class DType : int {
   kAbsent,
   kBool,
   kUInt8,
+  kInt8,
   kInt32,
   kInt64,
   kFloat16,
@@ -24,6 +25,12 @@ enum class DType : int {
 
 ATTNHEAD_INLINE constexpr bool is_16_bit(DType dtype) {
   return dtype == DType::kFloat16 || dtype == DType::kBFloat16;
+}
+
+ATTNHEAD_INLINE constexpr int element_bytes(DType dtype) {
+  if (dtype == DType::kFloat64 || dtype == DType::kInt64) return 8;
+  if (dtype == DType::kFloat32 || dtype == DType::kInt32) return 4;
+  return is_16_bit(dtype) ? 2 : 1;
 }
 
 // The dtype that arithmetic on `dtype` is done in.

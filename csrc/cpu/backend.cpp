@@ -50,6 +50,28 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
+void require_valid_pages(const Problem& p) {
+  if (!p.is_paged()) return;
+  const Pages& pages = p.k.pages;
+  const auto require_up_to = [](int64_t most, const char* name, int64_t value, const char* why) {
+    if (0 <= value && value <= most) return;
+    throw std::invalid_argument(std::string(name) + " holds " + std::to_string(value) +
+                                ", and must be from 0 to " + std::to_string(most) + why);
+  };
+  const bool are_shared = pages.table.head_stride == 0 && p.kv_lengths.head_stride == 0;
+  for (int64_t batch = 0; batch < p.q.batches; ++batch) {
+    for (int kv_head = 0; kv_head < (are_shared ? 1 : p.k.heads); ++kv_head) {
+      const int64_t length = p.kv_lengths.matrix(batch, kv_head).integer();
+      const Matrix table = pages.table.matrix(batch, kv_head);
+      require_up_to(int64_t{table.rows} * pages.size, "kv_lengths", length,
+                    ", the tokens that a row of page_table covers");
+      for (int entry = 0; int64_t{entry} * pages.size < length; ++entry) {
+        require_up_to(pages.count - 1, "page_table", table.integer(entry), ", the last page");
+      }
+    }
+  }
+}
+
 Backend::Backend(const std::string& instruction_set, int threads)
     : kernels_(kernels_for(instruction_set)), threads_(std::max(threads, 1)) {}
 

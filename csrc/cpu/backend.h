@@ -25,6 +25,10 @@ extern const Kernels kAvx512Bf16Kernels, kAvx512Kernels, kAvx2Kernels, kPortable
 // The instruction sets that this processor runs, fastest first.
 std::vector<std::string> instruction_sets();
 
+// The kernels would clamp a length or a page number. The host can read them, and so refuses
+// instead.
+void require_valid_pages(const Problem& p);
+
 class Backend {
  public:
   Backend(const std::string& instruction_set, int threads);
@@ -35,8 +39,14 @@ class Backend {
     kernels_.softmax_backward(params, threads_);
   }
   void run(const MaskSummaryParams& params) const { kernels_.summarize_mask(params, threads_); }
-  void run(const AttentionParams& params) const { kernels_.attention(params, threads_); }
-  void run(const DecodeParams& params) const { kernels_.decode(params, threads_); }
+  void run(const AttentionParams& params) const {
+    require_valid_pages(params);
+    kernels_.attention(params, threads_);
+  }
+  void run(const DecodeParams& params) const {
+    require_valid_pages(params);
+    kernels_.decode(params, threads_);
+  }
   void run(const AttentionBackwardParams& params) const {
     kernels_.attention_backward(params, threads_);
   }

@@ -26,6 +26,9 @@ inline void require_grid(int64_t blocks) {
 template <typename Params>
 struct OnHopper : Params {};
 
+template <typename Params>
+struct WithoutTensorCores : Params {};
+
 class Backend {
  public:
   // Makes `device` current. The caller holds torch's device guard, which undoes that.
@@ -37,6 +40,7 @@ class Backend {
   void run(const MaskSummaryParams& params) const;
   void run(const AttentionParams& params) const;
   void run(const DecodeParams& params) const;
+  void run(const WithoutTensorCores<DecodeParams>& params) const;
   void run(const AttentionBackwardParams& params) const;
   void run(const OnHopper<AttentionParams>& params) const;
   void run(const OnHopper<AttentionBackwardParams>& params) const;

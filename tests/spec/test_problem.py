@@ -45,6 +45,7 @@ def test_every_function_has_the_same_options():
     assert parameters(ah.reference.attention) == parameters(ah.attention)
     assert options <= parameters(spec.describe)
     assert parameters(ah.attention_packed) & options == set(spec.SequenceOptions.__annotations__)
+    assert options - parameters(ah.attention_paged) == {"dropout_p"}
 
 
 def test_the_limits_are_those_of_the_kernels():

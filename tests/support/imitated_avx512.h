@@ -38,6 +38,13 @@ inline simde__m256i to_float16(simde__m512 x) {
                           _mm256_cvtps_ph(halves[0], _MM_FROUND_TO_NEAREST_INT));
 }
 
+inline simde__m512i sign_extended(simde__m128i x) {
+  const __m256i halves[] = {_mm256_cvtepi8_epi32(x), _mm256_cvtepi8_epi32(_mm_srli_si128(x, 8))};
+  simde__m512i words;
+  std::memcpy(&words, halves, sizeof words);
+  return words;
+}
+
 inline float above_floor(float x, float) { return std::isinf(x) ? 0 : x - std::floor(x); }
 
 inline float times_two_to_floor(float x, float exponent) {
@@ -50,6 +57,7 @@ inline float times_two_to_floor(float x, float exponent) {
 
 // All their masks are full.
 #define _mm512_maskz_cvtepu16_epi32(all, x) simde_mm512_cvtepu16_epi32(x)
+#define _mm512_maskz_cvtepi8_epi32(all, x) imitated::sign_extended(x)
 #define _mm512_maskz_cvtph_ps(all, x) simde_mm512_cvtph_ps(x)
 #define _mm512_maskz_cvtps_ph(all, x, to_nearest) imitated::to_float16(x)
 #define _mm512_maskz_reduce_ps(all, x, down) imitated::by_lane(x, x, imitated::above_floor)

@@ -66,26 +66,34 @@ class DecodeWorker {
 
   void run(int64_t index) {
     const DecodeTask task(p_, index);
-    const Sequence sequence(p_, task.batch);
+    if (task.rows.empty()) return;
+    const Sequence sequence = task.sequence(p_);
     const LiveTiles live(p_, sequence, task.heads(p_));
-    const KvRows k(p_.k, sequence, task.kv_head), v(p_.v, sequence, task.kv_head);
-    const Tile<A> q = load_queries(task, sequence), out = out_.tile(q.rows, v.dim());
+    int key = task.first_keys(p_, live);
+    TileReader<A> k({p_.k, sequence, task.kv_head}, key, k_);
+    TileReader<A> v({p_.v, sequence, task.kv_head}, key, v_);
+    const Tile<A> q = load_queries(task, sequence), out = out_.tile(q.rows, p_.v.columns);
     out.fill(0);
 
-    for (int key = task.first_keys(p_, live), next; key != LiveTiles::kNone; key = next) {
+    for (int next; key != LiveTiles::kNone; key = next) {
       next = task.next_keys(p_, live, key);
-      const Range keys = Range{key, key + kDecodeKeys}.clipped({0, k.keys()});
-      const int to_next = next == LiveTiles::kNone ? 0 : next - key;  // rows to prefetch ahead
-      const bool is_masked = live.summary.changes({0, p_.q.rows}, keys);
+      const Range keys = Range{key, key + kDecodeKeys}.clipped({0, sequence.keys()});
+      const bool is_masked = live.summary.changes(task.queries, keys);
       const Tile<A> scores = scores_.tile(q.rows, keys.size());
 
-      with_stream(k.tile(keys), to_next, k_, [&](auto x) { dot_products(q, x, scores); });  // Q K^T
+      k.read(next, [&](const auto& tile, Tile<A> scales) {  // Q K^T
+        dot_products(q, tile, scores);
+        scale_keys(scores, scales);
+      });
       for (int row = 0; row < q.rows; ++row) {
         RowScores<A> own{p_, rows_[row].query, keys, scores.single_row(row), is_masked};
         to_logits<A>(p_, own);
         update_softmax(own.scores, rows_[row], out.single_row(row));
       }
-      with_stream(v.tile(keys), to_next, v_, [&](auto x) { add_values(scores, x, out); });  // P V
+      v.read(next, [&](const auto& tile, Tile<A> scales) {  // P V
+        scale_keys(scores, scales);
+        add_values(scores, tile, out);
+      });
     }
     store(task, out);
   }
@@ -140,7 +148,7 @@ class DecodeWorker {
 
   const DecodeParams& p_;
   const FlushToZero flush_{};
-  const int most_rows_ = std::min(kDecodeRows, DecodeTask::group_rows(p_));
+  const int most_rows_ = std::min(kDecodeRows, DecodeTask::most_rows(p_));
   const Scratch<A> q_{most_rows_, p_.q.columns}, out_{most_rows_, p_.v.columns};
   const int most_keys_ = std::min(kDecodeKeys, p_.k.rows);
   const Scratch<A> k_{most_keys_, p_.k.columns}, v_{most_keys_, p_.v.columns};

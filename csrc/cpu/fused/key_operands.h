@@ -4,9 +4,13 @@
 
 #include "cpu/product/multiply.h"
 #include "cpu/product/operands.h"
+#include "cpu/tile/pack_keys.h"
 
 namespace attnhead::cpu {
 namespace {
+
+template <typename A>
+using Head = attnhead::Head<A, KvPages>;
 
 constexpr int kKeyTile = 16 * kBlockRows;
 static_assert(kKeyTile % kCellKeys == 0);
@@ -25,30 +29,26 @@ class KeyOperands {
         slots_(new Slot[count_]) {}
 
   // The whole tile that `keys` start.
-  Tile<A> load(const KvRows& all, Range keys) {
-    const Matrix source = whole_tile(all, keys);
-    if (const auto tile = as_it_is(source)) return *tile;
+  Tile<A> load(const KvPages& all, Range keys) {
+    const Range whole = tile_at(keys.begin / kKeyTile, kKeyTile, all.keys());
+    if (const Matrix run = all.run(whole).tokens; run.rows == whole.size()) {
+      if (const auto tile = as_it_is(run)) return *tile;
+    }
     const int index = index_of(keys);
     Slot& slot = slots_[index];
-    if (slot.holds(source)) return slot.tile;
-    const Range rows{index * kKeyTile, index * kKeyTile + source.rows};
-    const Tile<A> tile = pack(source, room_.tile(0, source.columns).slice_rows(rows));
-    slot = {source, Along == Depth::kDims ? Form::by_columns(tile) : Form::by_rows(tile, tile)};
+    if (slot.holds(all, keys)) return slot.tile;
+    const Tile<A> tile = pack_keys(all, whole, room_.tile(0, 0).single_row(index * kKeyTile));
+    slot = {all, whole, Along == Depth::kDims ? Form::by_columns(tile) : Form::by_rows(tile, tile)};
     return slot.tile;
   }
 
-  // The memory that `load` will read.
-  Matrix memory(const KvRows& all, Range keys) const {
-    const Matrix source = whole_tile(all, keys);
+  // The memory that `load` will read, or its first page.
+  Matrix memory(const KvPages& all, Range keys) const {
     const Slot& slot = slots_[index_of(keys)];
-    if (keys.empty() || !slot.holds(source)) return all.tile(keys);
+    if (keys.empty() || !slot.holds(all, keys)) return all.run(keys).tokens;
     const int pitch = slot.tile.pitch;
-    return {reinterpret_cast<char*>(slot.tile.data),
-            pitch * int64_t{sizeof(A)},
-            sizeof(A),
-            slot.tile.rows,
-            pitch,
-            source.dtype};
+    return {reinterpret_cast<char*>(slot.tile.data), pitch * int64_t{sizeof(A)}, sizeof(A),
+            slot.tile.rows, pitch};
   }
 
  private:
@@ -56,19 +56,18 @@ class KeyOperands {
   static constexpr int kMostBytes = 4 << 20;  // later tiles share the last slot
 
   struct Slot {
-    Matrix source;
+    std::optional<KvPages> source;
+    Range keys{};
     Tile<A> tile{};
 
-    bool holds(const Matrix& x) const { return source.data == x.data && source.rows == x.rows; }
+    bool holds(const KvPages& all, Range some) const {
+      return keys.contains(some.begin) && source->is_same_as(all);
+    }
   };
-
-  static Matrix whole_tile(const KvRows& all, Range keys) {
-    return all.tile(tile_at(keys.begin / kKeyTile, kKeyTile, all.keys()));
-  }
 
   // The caller's own memory, if the product can read that.
   static std::optional<Tile<A>> as_it_is(const Matrix& x) {
-    if (Paired && Along == Depth::kKeys) return std::nullopt;
+    if (x.dtype == DType::kInt8 || (Paired && Along == Depth::kKeys)) return std::nullopt;
     if (!Paired) return in_place<A, A>(x);
     if (x.columns % 2 != 0) return std::nullopt;
     return in_place<A, A>(
@@ -76,8 +75,8 @@ class KeyOperands {
   }
 
   static int slots_for(const Problem& p, const Tensor& tensor, int most_queries) {
-    const bool is_read_again = p.q.rows > most_queries || group_size(p) > 1;
-    if (!is_read_again || as_it_is(tensor)) return 1;
+    const bool is_read_again = p.q.rows > most_queries || p.largest_group > 1;
+    if (!is_read_again || (!p.is_paged() && as_it_is(tensor))) return 1;
     const int fit = kMostBytes / (kKeyTile * sizeof(A) * std::max(tensor.columns, 16));
     return clamp(ceil_div(tensor.rows, kKeyTile), 1, fit);
   }

@@ -154,7 +154,7 @@ class ScoreGradients {
   const Scratch<A> grad_out_scratch_{p_.v.columns, most_queries_};
   const Scratch<A> state_scratch_{2, most_queries_}, delta_scratch_{1, most_queries_};
   KeyOperands<A, Paired, Depth::kDims> v_{p_, p_.v, most_queries_};
-  KeyOperands<A, Paired, Depth::kKeys> paired_k_{p_, Paired ? p_.k : Tensor{}, most_queries_};
+  KeyOperands<A, Paired, Depth::kKeys> paired_k_{p_, Paired ? p_.k : KvTensor{}, most_queries_};
   const Scratch<A> paired_ds_{Paired * (most_keys_ / 2 + 1), kPanel<A>};
   const Scratch<A> pattern_{most_keys_, most_queries_}, grad_scores_{most_keys_, most_queries_};
   const Scratch<A> derivatives_{has_curve_ ? most_keys_ : 0, kPanel<A>};

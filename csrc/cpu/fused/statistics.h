@@ -1,5 +1,5 @@
-// Statistics of the pattern. For key mass, a panel of queries keeps its weights until its sums are
-// known, so no score is computed twice.
+// Statistics of the pattern. For those of keys, a panel of queries keeps its weights until its sums
+// are known, so no score is computed twice.
 #pragma once
 
 #include "common/statistics.h"
@@ -63,6 +63,30 @@ __attribute__((flatten, noinline)) void add_mass(const Tile<A> weights, const Ve
   }
 }
 
+// The same for the largest. Weights are not negative, so their bits compare as they do, and NaN's
+// are above them all.
+template <typename A>
+__attribute__((flatten, noinline)) void raise_maxima(const Tile<A> weights,
+                                                     const Vector<A>* factors, A* maxima) {
+  using Bits = Simd<std::make_unsigned_t<Integer<A>>, kLanes<A>>;
+  const auto larger_of = [](Vector<A> a, Vector<A> b) {
+    return (Vector<A>)maximum((Bits)a, (Bits)b);
+  };
+  for (int key = 0; key < weights.rows; key += kLanes<A>) {
+    Vector<A> largest[kLanes<A>] = {}, total;
+    for (int query = 0; query < weights.columns; query += kLanes<A>) {
+      const Vector<A> factor = factors[query / kLanes<A>];
+      unrolled<kLanes<A>>([&](int i) {
+        largest[i] = larger_of(largest[i], weighed(weights.vector(key + i, query), factor));
+      });
+    }
+    std::memcpy(&total, maxima + key, sizeof total);
+    const Vector<A> raised = larger_of(total, reduce_each<A>(largest, larger_of));
+    total = lane_indices<A>() < weights.rows - key ? raised : total;
+    std::memcpy(maxima + key, &total, sizeof total);
+  }
+}
+
 // A task is one split of one head's panels of queries.
 template <typename A, bool Paired>
 class StatisticsWorker {
@@ -75,13 +99,14 @@ class StatisticsWorker {
     const int split = take_digit(task, p_.splits), head_index = take_digit(task, p_.q.heads);
     const Sequence sequence(p_, task);
     const Head<A> head(p_, sequence, head_index);
-    const Tile<A> mass = mass_.tile(1, keeps_weights_ ? sequence.keys() : 0);
-    mass.fill(0);
+    const Tile<A> per_key = per_key_.tile(1, keeps_weights_ ? sequence.keys() : 0);
+    per_key.fill(0);
     for (int panel = split; panel < ceil_div(sequence.queries(), kPanel<A>); panel += p_.splits) {
       run_panel(sequence, head_index, head, tile_at(panel, kPanel<A>, sequence.queries()));
     }
     if (!keeps_weights_) return;
-    unpack(mass, p_.key_mass.matrix(task, head_index).block({split, split + 1}, sequence.key_rows));
+    unpack(per_key,
+           p_.per_key.matrix(task, head_index).block({split, split + 1}, sequence.key_rows));
   }
 
  private:
@@ -141,7 +166,8 @@ class StatisticsWorker {
         const int at = piece->lanes.begin / kLanes<A> + i;
         own[i] = weighed(exp_of<A>(piece->max[i] - softmax_shift(sums[at].max)), factors[at]);
       }
-      add_mass(weights_of(*piece), own, mass_.tile(1, 0).data + piece->keys.begin);
+      const auto reduce = p_.takes_max ? raise_maxima<A> : add_mass<A>;
+      reduce(weights_of(*piece), own, per_key_.tile(1, 0).data + piece->keys.begin);
     }
   }
 
@@ -152,12 +178,12 @@ class StatisticsWorker {
 
   const StatisticsParams& p_;
   const FlushToZero flush_{};
-  const bool keeps_weights_ = p_.key_mass.present();
+  const bool keeps_weights_ = p_.per_key.present();
   const int kept_keys_ = keeps_weights_ ? p_.k.rows : kKeyTile;
   Scorer<A, Paired> scorer_{p_, kPanel<A>};
   Prefetcher ahead_;
   const Scratch<A> weights_{kept_keys_ + kLanes<A>, std::min(kPanel<A>, p_.q.rows)};
-  const Scratch<A> mass_{1, kept_keys_ + kLanes<A>};
+  const Scratch<A> per_key_{1, kept_keys_ + kLanes<A>};
   // Each tile of keys is a piece, and for_each_panel cuts a panel's keys in three more places.
   const std::unique_ptr<Piece[]> pieces_{new Piece[kept_keys_ / kKeyTile + 4]};
 };

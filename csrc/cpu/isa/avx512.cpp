@@ -19,6 +19,7 @@ constexpr int kBlockVectors = 4;
 using Floats = Simd<float, 16>;
 using Doubles = Simd<double, 8>;
 using Halves = Simd<uint16_t, 16>;
+using Bytes = Simd<int8_t, 16>;
 using Longs = Simd<uint64_t, 8>;
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -31,6 +32,10 @@ inline Longs multiply_low_halves(Longs a, Longs b) {
 inline Floats maximum(Floats a, Floats b) { return _mm512_maskz_max_ps(0xffff, a, b); }
 inline Floats zero_extended(Halves x) {
   return (Floats)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)x);
+}
+inline Floats from_int8(Bytes x) {
+  const auto words = (Simd<int32_t, 16>)_mm512_maskz_cvtepi8_epi32(0xffff, (__m128i)x);
+  return __builtin_convertvector(words, Floats);
 }
 inline Floats from_float16(Halves bits) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)bits); }
 inline Halves to_float16(Floats x) {

@@ -13,12 +13,17 @@ constexpr int kVectorBytes = 16;
 using Floats = Simd<float, 4>;
 using Doubles = Simd<double, 2>;
 using Halves = Simd<uint16_t, 4>;
+using Bytes = Simd<int8_t, 4>;
 using Longs = Simd<uint64_t, 2>;
 
 inline bool any_bit(Longs x) { return x[0] | x[1]; }
 inline Longs multiply_low_halves(Longs a, Longs b) { return (a & 0xffffffff) * (b & 0xffffffff); }
 inline Floats zero_extended(Halves x) {
   return (Floats) __builtin_convertvector(x, Simd<uint32_t, 4>);
+}
+inline Floats from_int8(Bytes x) {
+  const auto shorts = __builtin_convertvector(x, Simd<int16_t, 4>);
+  return __builtin_convertvector(__builtin_convertvector(shorts, Simd<int32_t, 4>), Floats);
 }
 
 #ifdef __aarch64__

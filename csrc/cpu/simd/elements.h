@@ -25,6 +25,15 @@ struct Boolean : Plain<A, uint8_t> {
   }
 };
 
+// Only pages of K and V hold these, so `with_format` leaves it out.
+template <typename A>
+struct Int8 : Plain<A, int8_t> {};
+template <>
+struct Int8<float> {
+  using Stored = int8_t;
+  static Floats widen(Bytes x) { return from_int8(x); }
+};
+
 struct Float16 {
   using Stored = uint16_t;
   static Floats widen(Halves x) { return from_float16(x); }

@@ -100,16 +100,21 @@ ATTNHEAD_INLINE void transpose(Vector<A>* rows) {
   if constexpr (Side > 1) transpose<A, Side / 2>(rows);
 }
 
-// Lane i of the result is the sum of the lanes of rows[i]. The square is used up.
-template <typename A, int Side = kLanes<A> / 2>
-ATTNHEAD_INLINE Vector<A> sum_each(Vector<A>* rows) {
+// Lane i of the result joins all the lanes of rows[i]. The square is used up.
+template <typename A, int Side = kLanes<A> / 2, typename Join>
+ATTNHEAD_INLINE Vector<A> reduce_each(Vector<A>* rows, Join join) {
 #pragma GCC unroll 16
   for (int row = 0; row < Side; ++row) {
     swap_blocks<A, Side>(rows[row], rows[row + Side], std::make_integer_sequence<int, kLanes<A>>{});
-    rows[row] += rows[row + Side];
+    rows[row] = join(rows[row], rows[row + Side]);
   }
-  if constexpr (Side > 1) return sum_each<A, Side / 2>(rows);
+  if constexpr (Side > 1) return reduce_each<A, Side / 2>(rows, join);
   return rows[0];
+}
+
+template <typename A>
+ATTNHEAD_INLINE Vector<A> sum_each(Vector<A>* rows) {
+  return reduce_each<A>(rows, [](Vector<A> a, Vector<A> b) { return a + b; });
 }
 
 }  // namespace

@@ -7,13 +7,11 @@
 namespace attnhead::cuda {
 namespace {
 
-int element_size(const Tensor& tensor) { return is_16_bit(tensor.dtype) ? 2 : 4; }
-
 void require_chunked(std::initializer_list<Tensor> tensors) {
   for (const Tensor& tensor : tensors) {
     if (tensor.rows == 0 || tensor.columns == 0) continue;
     const bool heads_are_aligned = (tensor.head_stride | tensor.batch_stride) % 16 == 0;
-    if (!is_chunked(tensor, element_size(tensor)) || !heads_are_aligned) {
+    if (!is_chunked(tensor, element_bytes(tensor.dtype)) || !heads_are_aligned) {
       throw std::invalid_argument("the fused kernels need rows of whole, aligned 16-byte chunks");
     }
   }
@@ -21,18 +19,26 @@ void require_chunked(std::initializer_list<Tensor> tensors) {
 
 void require_fusable(const Backend& backend, const Problem& p, const Tensor& out = {}) {
   if (!backend.has_tensor_cores() || p.q.dtype == DType::kFloat64 ||
-      larger(p.q.columns, p.v.columns) * element_size(p.q) > kMaxFusedRowBytes) {
+      larger(p.q.columns, p.v.columns) * element_bytes(p.q.dtype) > kMaxFusedRowBytes) {
     throw std::invalid_argument(
         "the fused kernels need sm_80, and dims up to 256 in 16 bits or up to 128 in float32");
   }
   require_chunked({p.q, p.k, p.v, out});
+  if ((p.k.pages.stride | p.v.pages.stride) % 16 != 0) {
+    throw std::invalid_argument("the fused kernels need pages that start on 16-byte boundaries");
+  }
 }
 
 void require_forward(const Backend& backend, const AttentionParams& p) {
   require_fusable(backend, p, p.out);
+  if (p.is_paged()) throw std::invalid_argument("on CUDA, only the decoding kernels take pages");
   if (p.row_state.present() && p.row_state.column_stride != 4) {
     throw std::invalid_argument("row_state must have dense rows");
   }
+}
+
+void require_partials(const DecodeParams& p) {
+  if (!p.partials.present()) throw std::invalid_argument("partials must be a tensor");
 }
 
 void require_workspace_part(const Tensor& given, int64_t heads, std::pair<int, int> shape) {
@@ -103,8 +109,15 @@ void Backend::run(const OnHopper<AttentionParams>& p) const {
 
 void Backend::run(const DecodeParams& p) const {
   require_fusable(*this, p, p.out);
-  if (!p.partials.present()) throw std::invalid_argument("partials must be a tensor");
+  require_partials(p);
   sm80::launch_decode(*this, p);
+  launch_merge_splits(*this, p);
+}
+
+void Backend::run(const WithoutTensorCores<DecodeParams>& p) const {
+  require_partials(p);
+  launch_decode_rows(*this, p);
+  launch_merge_splits(*this, p);
 }
 
 void Backend::run(const StatisticsParams& p) const {

@@ -21,6 +21,9 @@ struct alignas(16) RowTerms {
 void launch_prepare_rows(const Backend& backend, const AttentionBackwardParams& p);
 void launch_round_sums(const Backend& backend, const AttentionBackwardParams& p, SumsLayout layout);
 
+void launch_decode_rows(const Backend& backend, const DecodeParams& p);
+void launch_merge_splits(const Backend& backend, const DecodeParams& p);
+
 namespace sm80 {
 void launch_forward(const Backend& backend, const AttentionParams& p);
 void launch_statistics(const Backend& backend, const StatisticsParams& p);

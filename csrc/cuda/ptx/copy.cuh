@@ -1,4 +1,4 @@
-// Moving data without waiting for it: cp.async from global to shared memory, and additions.
+// Moving data without waiting for it: cp.async from global to shared memory, and reductions.
 #pragma once
 
 namespace attnhead::cuda::ptx {
@@ -19,6 +19,13 @@ __device__ __forceinline__ void wait_for_copies() {
 // for its space.
 __device__ __forceinline__ void add_to(float* sum, float value) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(__cvta_generic_to_global(sum)), "f"(value)
+               : "memory");
+}
+
+// An atomic maximum of floats that are not negative, by their bits.
+__device__ __forceinline__ void raise_weight(float* largest, float weight) {
+  asm volatile("red.global.max.u32 [%0], %1;" ::"l"(__cvta_generic_to_global(largest)),
+               "r"(__float_as_uint(weight))
                : "memory");
 }
 

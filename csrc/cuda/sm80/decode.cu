@@ -1,11 +1,12 @@
-// Attention for a few queries over a long cache. A block is one DecodeTask, and a second kernel
-// joins the splits.
+// Attention for a few queries over a dense cache, or for any number over pages. A block is one
+// DecodeTask, and a second kernel joins the splits.
 #include "common/decode_task.h"
 #include "cuda/fused/kernels.h"
 #include "cuda/fused/variant.cuh"
 #include "cuda/logit.cuh"
 #include "cuda/tile/multiply.cuh"
 #include "cuda/tile/online_softmax.cuh"
+#include "cuda/tile/paged_tile.cuh"
 
 namespace attnhead::cuda::sm80 {
 namespace {
@@ -13,25 +14,26 @@ namespace {
 constexpr int kWarps = kDecodeRows / 16, kThreads = kWarps * kWarpSize;
 using Scores = RegisterTile<kDecodeRows, kDecodeKeys, kWarps, 1>;
 
+template <typename Kv>
 struct Plan {
   DecodeTask task;
   Sequence sequence;
   LiveTiles live;
-  KvRows k, v;
+  Kv k, v;
 
   __device__ explicit Plan(const DecodeParams& p)
       : task(p, blockIdx.x),
-        sequence(p, task.batch),
+        sequence(task.sequence(p)),
         live(p, sequence, task.heads(p)),
         k(p.k, sequence, task.kv_head),
         v(p.v, sequence, task.kv_head) {}
 };
 
-template <typename T, int Dim>
+template <typename T, int Dim, typename Kv>
 struct DecodeShared {
   SharedTile<T, kDecodeRows, Dim> q;
   SharedTile<T, kDecodeKeys, Dim> k, v;
-  Plan plan;
+  Plan<Kv> plan;
 };
 
 // Each row comes from its own head.
@@ -50,9 +52,9 @@ __device__ __forceinline__ void start_query_load(Tile& tile, const Problem& p,
 
 template <typename T>
 __device__ __forceinline__ void scale_into_logits(
-    Scores& scores, const Problem& p, const LiveTiles& live,
+    Scores& scores, const Problem& p, const LiveTiles& live, Range all,
     const Query<float> (&queries)[Scores::kThreadRows], int key) {
-  const Range all{0, p.q.rows}, keys{key, key + kDecodeKeys};
+  const Range keys{key, key + kDecodeKeys};
   scores.scale(p.scale);
   // With a window for each head, `live` is their union, whose edges are not each head's.
   const bool may_hide = p.windows.present() || live.visible.on_edge(all, keys);
@@ -62,12 +64,13 @@ __device__ __forceinline__ void scale_into_logits(
   });
 }
 
-template <typename T, int Dim>
+template <typename T, int Dim, typename Kv>
 __global__ __launch_bounds__(kThreads) void decode(const DecodeParams p) {
   if constexpr (ptx::kHasTensorCores) {
-    auto& shared = dynamic_shared<DecodeShared<T, Dim>>();
-    const Plan& plan = broadcast(shared.plan, [&] { return Plan(p); });
+    auto& shared = dynamic_shared<DecodeShared<T, Dim, Kv>>();
+    const Plan<Kv>& plan = broadcast(shared.plan, [&] { return Plan<Kv>(p); });
     const DecodeTask& task = plan.task;
+    if (task.rows.empty()) return;
     // Warps with no row only help to load.
     const bool has_rows = Scores::warp_row() < task.rows.size();
     Query<float> queries[Scores::kThreadRows];
@@ -82,19 +85,19 @@ __global__ __launch_bounds__(kThreads) void decode(const DecodeParams p) {
     int key = task.first_keys(p, plan.live);
     if (key != LiveTiles::kNone) {
       start_query_load(shared.q, p, task);
-      start_load<kThreads>(shared.k, plan.k.find(key));
+      start_load<kThreads>(shared.k, plan.k, key);
     }
     for (int next; key != LiveTiles::kNone; key = next) {
       finish_loads();
-      start_load<kThreads>(shared.v, plan.v.find(key));
+      start_load<kThreads>(shared.v, plan.v, key);
       next = task.next_keys(p, plan.live, key);
       Scores scores;
       if (has_rows) multiply_onto(scores, operand(shared.q), transposed(shared.k));
 
       finish_loads();
-      if (next != LiveTiles::kNone) start_load<kThreads>(shared.k, plan.k.find(next));
+      if (next != LiveTiles::kNone) start_load<kThreads>(shared.k, plan.k, next);
       if (!has_rows) continue;
-      scale_into_logits<T>(scores, p, plan.live, queries, key);
+      scale_into_logits<T>(scores, p, plan.live, task.queries, queries, key);
       softmax.update(scores).rescale(out);
       multiply_onto(out, rounded<T>(scores), operand(shared.v));
     }
@@ -112,45 +115,20 @@ __global__ __launch_bounds__(kThreads) void decode(const DecodeParams p) {
   }
 }
 
-// A block owns one query of one head.
-template <typename T>
-__global__ __launch_bounds__(kThreads) void merge_splits(const DecodeParams p) {
-  const RowTile block(p.q, 1);
-  const int query = block.first_row, dim = p.v.columns, lane = threadIdx.x % kWarpSize;
-  const Matrix partials =
-      block.of(p.partials).slice_rows({query * p.splits, (query + 1) * p.splits});
-  const auto exp = Scorer<T, true>::exp;
-
-  float max = -INFINITY, sum = 0;
-  for (int i = lane; i < p.splits; i += kWarpSize) max = fmaxf(max, partials.at<float>(i, dim));
-  max = max_over_lanes<kWarpSize>(max);
-  const auto weight = [&](int i) { return exp(partials.at<float>(i, dim) - softmax_shift(max)); };
-  for (int i = lane; i < p.splits; i += kWarpSize)
-    sum += weight(i) * partials.at<float>(i, dim + 1);
-  const auto row = finish_row(max, sum_over_lanes<kWarpSize>(sum),
-                              sink_of<float>(p, block.batch, block.head), exp);
-
-  for (int column = threadIdx.x; column < dim; column += kThreads) {
-    float out = 0;
-#pragma unroll 8
-    for (int i = 0; i < p.splits; ++i) out += weight(i) * partials.at<float>(i, column);
-    block.of(p.out).at<T>(query, column) = narrow<T>(out * row.normalizer);
-  }
-  if (p.lse.present() && threadIdx.x == 0) {
-    block.of(p.lse).at<float>(query, 0) = row.shift + logf(row.sum);
-  }
+template <typename Kv>
+void launch_for(const Backend& backend, const DecodeParams& p) {
+  with_variant(p, [&](auto variant) {
+    using T = typename decltype(variant)::Element;
+    constexpr int kDim = decltype(variant)::kDim;
+    launch(backend, decode<T, kDim, Kv>, DecodeTask::count(p), kThreads,
+           sizeof(DecodeShared<T, kDim, Kv>), p);
+  });
 }
 
 }  // namespace
 
 void launch_decode(const Backend& backend, const DecodeParams& p) {
-  with_variant(p, [&](auto variant) {
-    using T = typename decltype(variant)::Element;
-    constexpr int kDim = decltype(variant)::kDim;
-    launch(backend, decode<T, kDim>, DecodeTask::count(p), kThreads, sizeof(DecodeShared<T, kDim>),
-           p);
-    launch(backend, merge_splits<T>, row_tile_count(p.q, 1), kThreads, 0, p);
-  });
+  p.is_paged() ? launch_for<KvPages>(backend, p) : launch_for<KvRows>(backend, p);
 }
 
 }  // namespace attnhead::cuda::sm80

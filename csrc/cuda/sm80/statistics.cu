@@ -1,5 +1,5 @@
 // Statistics of the pattern. A block owns one tile of queries, and walks over the keys they see:
-// once for the rows' sums, and once more for key mass.
+// once for the rows' sums, and once more for what each key gets.
 #include "cuda/fused/kernels.h"
 #include "cuda/fused/variant.cuh"
 #include "cuda/ptx/copy.cuh"
@@ -28,6 +28,11 @@ struct StatisticsTiles {
   };
   static_assert(sizeof(Shared) <= 99 * 1024, "sm_86 and sm_89 have no more");
 };
+
+// Weights are not negative, so their bits compare as they do, and NaN's are above them all.
+__device__ __forceinline__ float larger_weight(float a, float b) {
+  return __uint_as_float(max(__float_as_uint(a), __float_as_uint(b)));
+}
 
 // Calls action(logits, their first key) for each live tile. The next K loads meanwhile.
 template <typename V, typename Tiles, typename Action>
@@ -94,22 +99,23 @@ __global__ __launch_bounds__(Tiles::kThreads, Tiles::kResidentBlocks) void fused
       const bool writes = Scores::lane_column() == 0;
       factors[i] = exists(i) ? results(i).finish(row, shared.head.sink, writes) : 0;
     }
-    if (!p.key_mass.present()) return;
+    if (!p.per_key.present()) return;
 
-    const Matrix mass =
-        p.key_mass.matrix(place.sequence.batch, place.head).block({0, 1}, place.sequence.key_rows);
+    const Matrix per_key =
+        p.per_key.matrix(place.sequence.batch, place.head).block({0, 1}, place.sequence.key_rows);
+    const auto join = [&](float a, float b) { return p.takes_max ? larger_weight(a, b) : a + b; };
     for_each_tile<V, Tiles>(p, shared, [&](Scores& logits, int key) {
 #pragma unroll
       for (int j = 0; j < Scores::kThreadColumns; ++j) {
         float total = 0;
 #pragma unroll
         for (int i = 0; i < kRows; ++i) {
-          total += weighed(Score::exp(logits.values[i][j] - shifts[i]), factors[i]);
+          total = join(total, weighed(Score::exp(logits.values[i][j] - shifts[i]), factors[i]));
         }
-        total = sum_over_lanes<kWarpSize, Scores::kLanesPerRow>(total);
-        if (Scores::lane_row() == 0 && key + Scores::column(j) < mass.columns) {
-          ptx::add_to(&mass.at<float>(0, key + Scores::column(j)), total);
-        }
+        total = join_over_lanes<kWarpSize, Scores::kLanesPerRow>(total, join);
+        if (Scores::lane_row() != 0 || key + Scores::column(j) >= per_key.columns) continue;
+        float* const own = &per_key.at<float>(0, key + Scores::column(j));
+        p.takes_max ? ptx::raise_weight(own, total) : ptx::add_to(own, total);
       }
     });
   }

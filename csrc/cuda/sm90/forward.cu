@@ -83,7 +83,7 @@ class Forward<V>::Loader {
   template <typename AfterStep>
   __device__ __forceinline__ void load_tiles(const Plan& plan, AfterStep after_step) {
     const Place& place = plan.place();
-    const int kv_head = place.head / group_size(launch_.p);
+    const int kv_head = kv_head_of(launch_.p, place.head);
     const auto keys = [&] { return place.sequence.keys_of(kv_head); };
     const auto load_k = [&](int key) {
       const int stage = k_.acquire();

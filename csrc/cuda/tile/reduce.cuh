@@ -7,11 +7,16 @@ constexpr int kWarpSize = 32;
 constexpr unsigned kAllLanes = 0xffffffff;
 
 // Only over lanes that are a multiple of `Apart` apart.
+template <int Lanes, int Apart = 1, typename A, typename Join>
+__device__ __forceinline__ A join_over_lanes(A x, Join join) {
+#pragma unroll
+  for (int step = Apart; step < Lanes; step *= 2) x = join(x, __shfl_xor_sync(kAllLanes, x, step));
+  return x;
+}
+
 template <int Lanes, int Apart = 1, typename A>
 __device__ __forceinline__ A sum_over_lanes(A x) {
-#pragma unroll
-  for (int step = Apart; step < Lanes; step *= 2) x += __shfl_xor_sync(kAllLanes, x, step);
-  return x;
+  return join_over_lanes<Lanes, Apart>(x, [](A a, A b) { return a + b; });
 }
 
 template <int Lanes>

@@ -1,5 +1,6 @@
 // Logic, shifts and bit fields.
 #include <algorithm>
+#include <bit>
 
 #include "instructions/lanewise.h"
 #include "instructions/types.h"
@@ -60,6 +61,12 @@ void insert_field(Decoder& d) {
   });
 }
 
+void count_ones(Decoder& d) {
+  with_integer_type(d, [&]<typename T>(T) {
+    lanewise<uint32_t, T>(d, [](T x) { return std::popcount(std::make_unsigned_t<T>(x)); });
+  });
+}
+
 // Each digit of the selector picks one of the 8 bytes, or with its top bit that byte's sign.
 void permute_bytes(Decoder& d) {
   d.require({"b32"});
@@ -83,6 +90,7 @@ const Opcodes kOpcodes{
     {"shr", shift_right},
     {"bfe", extract_field},
     {"bfi", insert_field},
+    {"popc", count_ones},
     {"prmt", permute_bytes},
 };
 

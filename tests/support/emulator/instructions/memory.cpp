@@ -1,4 +1,4 @@
-// Loads, stores and atomic additions.
+// Loads, stores and atomics.
 #include <atomic>
 #include <cstring>
 
@@ -100,12 +100,26 @@ void increment_atomically(Decoder& d) {
   });
 }
 
+void raise_atomically(Decoder& d) {
+  d.require({"u32"});
+  d.emit([address = d.address(0), operand = d.slot(1)](Warp& warp, LaneMask lanes) {
+    const Register to = access(warp, lanes, Space::kGlobal, address, sizeof(uint32_t), true);
+    for_each_lane(lanes, [&](int lane) {
+      std::atomic_ref largest(*reinterpret_cast<uint32_t*>(global_memory().locate(to[lane], 4)));
+      const uint32_t value = warp[operand][lane];
+      uint32_t before = largest;
+      while (!largest.compare_exchange_weak(before, std::max(before, value)));
+    });
+  });
+}
+
 // atom returns the old values, and red does not. Each float of a vector is added by itself.
 template <bool Returns>
 void atomic(Decoder& d) {
   d.require({"global"});
   d.take("gpu"), d.take("relaxed");  // the defaults
   if (Returns && d.take("inc")) return increment_atomically(d);
+  if (!Returns && d.take("max")) return raise_atomically(d);
   d.require({"add", "f32"});
   const size_t count = d.take("v4") ? 4 : 1;
   d.emit([old = Returns ? d.slots(0, count) : std::vector<Slot>{}, address = d.address(Returns),
