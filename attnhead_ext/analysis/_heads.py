@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnhead_ext.analysis import _ablate, _importance, _prune, _scan, _storage
+from attnhead_ext.analysis import _ablate, _caches, _compress, _importance, _prune, _scan, _storage
 from attnhead_ext.analysis._circuits import Circuits
 from attnhead_ext.analysis._inputs import Inputs
 from attnhead_ext.analysis._model import Attached
@@ -143,6 +143,38 @@ class Heads:
     def save(self, folder: _storage.Folder, *, tokenizer: Any = None) -> None:
         """Writes the model, for `load`, into a new or an empty folder."""
         _storage.save(self._attached, folder, tokenizer)
+
+    def cache(
+        self,
+        *,
+        whole: Names | None = None,
+        window: int = _caches.WINDOW,
+        keep_first: int = _caches.KEEP_FIRST,
+        dtype: torch.dtype | None = None,
+    ) -> Any:
+        """An empty cache for `model.generate`, with `nbytes`, `kept` and `copy()`.
+
+        Args:
+            whole: the heads whose KV heads keep every token. The default is all.
+            window: how many of the latest tokens the others keep, the query's own among them.
+            keep_first: how many first tokens they keep too.
+            dtype: torch.int8 rounds K and V, with a scale for each token.
+        """
+        return _caches.cache(self._attached, whole, window, keep_first, dtype)
+
+    def compress(
+        self, context: Inputs, keep: float = 0.25, *, dtype: torch.dtype | None = None
+    ) -> Any:
+        """Runs the model on `context`, and returns a cache with only what its heads need most.
+
+        Give `generate` the context and what follows it. Later tokens are all kept.
+
+        Args:
+            context: token ids, [batch, tokens], or a dict with those and an attention_mask.
+            keep: the share of all (KV head, token) pairs, chosen across heads and layers.
+            dtype: as in `cache`.
+        """
+        return _compress.compress(self._attached, context, keep, dtype)
 
     def qk_circuit(self, name: str, *, processed: bool = True) -> LowRank:
         """W_Q W_K^T, [d_model, d_model]. `processed` folds norms in and centres the weights."""

@@ -14,7 +14,7 @@ from attnhead_ext.analysis._inputs import Arguments, has_transformers_interface
 from attnhead_ext.analysis._listener import Listener, hidden
 from attnhead_ext.analysis._names import Names, parse_name
 from attnhead_ext.analysis._runs import Caller, Hook, Run
-from attnhead_ext.analysis._tables import Grid
+from attnhead_ext.analysis._tables import Grid, grid_of
 
 
 class Attached(Attachment):
@@ -43,13 +43,7 @@ class Attached(Attachment):
 
     def grid(self, per_layer: Mapping[int, Tensor]) -> Grid:
         """From a number for each head that these layers have left."""
-        layers = self.layers
-        values = torch.full((len(layers), max(layer.built for layer in layers)), torch.nan)
-        measured = torch.zeros_like(values, dtype=torch.bool)
-        for index, own in per_layer.items():
-            values[index, list(layers[index].heads)] = own.detach().to(values)
-            measured[index, list(layers[index].heads)] = True
-        return Grid(values, measured, tuple(layer.kind for layer in layers))
+        return grid_of(self.layers, per_layer)
 
     def transformers_layers(self, task: str) -> dict[str, hf.Layer]:
         """By path, for the tasks that must know the model's weights."""
@@ -70,15 +64,18 @@ class Attached(Attachment):
         family = hf.family_of(self.model, layers.values(), task)
         return [hf.Block(self.model, family, *item) for item in layers.items()]
 
+    def require_our_back_end(self) -> None:
+        self.require_same_layers()
+        if not self.models.are_on_our_back_end():
+            raise RuntimeError("the model has left our back end: call attach again")
+
     def hooked(
         self,
         hook: Hook,
         hears: Callable[[Caller], bool] = lambda _: True,
         after_run: Callable[[Run], None] | None = None,
     ) -> AbstractContextManager[None]:
-        self.require_same_layers()
-        if not self.models.are_on_our_back_end():
-            raise RuntimeError("the model has left our back end: call attach again")
+        self.require_our_back_end()
         return Listener(hook, self.model, self.layers, self.models, hears, after_run).listening(
             self.boundary
         )

@@ -6,12 +6,13 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from attnhead_ext._extras import require
 from attnhead_ext.analysis._names import parse_name
 from attnhead_ext.autograd import torch_internals
-from attnhead_ext.hooks import Kind
+from attnhead_ext.hooks import Kind, Layer
 
 _LISTED = 5  # heads for each score
 
@@ -20,6 +21,15 @@ class Grid(NamedTuple):
     values: Tensor  # [layers, heads]
     measured: Tensor | None  # False where there is no head; tells that NaN from a head's own
     kinds: tuple[Kind | None, ...]  # each layer's
+
+
+def grid_of(layers: Sequence[Layer], per_layer: Mapping[int, Tensor]) -> Grid:
+    values = torch.full((len(layers), max(layer.built for layer in layers)), torch.nan)
+    measured = torch.zeros_like(values, dtype=torch.bool)
+    for index, own in per_layer.items():
+        values[index, list(layers[index].heads)] = own.detach().to(values)
+        measured[index, list(layers[index].heads)] = True
+    return Grid(values, measured, tuple(layer.kind for layer in layers))
 
 
 class HeadTable(Tensor):

@@ -3,6 +3,10 @@
 The other names are for the other packages of attnhead_ext. None of them imports transformers.
 """
 
+from attnhead_ext.hf._cache_plan import CachePlan as CachePlan
+from attnhead_ext.hf._cache_plan import name_of_cache_argument as name_of_cache_argument
+from attnhead_ext.hf._cache_plan import new_cache as new_cache
+from attnhead_ext.hf._cache_plan import new_dense_cache as new_dense_cache
 from attnhead_ext.hf._families import Block as Block
 from attnhead_ext.hf._families import family_of as family_of
 from attnhead_ext.hf._families import is_transposed as is_transposed

@@ -5,8 +5,9 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from attnhead_ext import autograd, spec
-from attnhead_ext.hf import _call, _mask
+from attnhead_ext import autograd
+from attnhead_ext.hf import _call, _mask, _paged_call
+from attnhead_ext.hf._cache_layer import NewTokens
 from attnhead_ext.hf._layer import ATTRIBUTE, BACKEND, Layer
 from attnhead_ext.hf._transformers_internals import collected_outputs
 
@@ -19,7 +20,7 @@ def register() -> None:
 def attention(
     module: nn.Module,
     query: Tensor,
-    key: Tensor,
+    key: Tensor | NewTokens,
     value: Tensor,
     attention_mask: Tensor | None,
     dropout: float = 0.0,
@@ -29,22 +30,62 @@ def attention(
     """Returns the output, [batch, queries, heads, dim], and the patterns if they are wanted."""
     layer: Layer | None = getattr(module, ATTRIBUTE, None)
     shows_patterns = options.get("output_attentions") or _patterns_are_collected()
-    if layer is not None and layer.is_pruned and not layer.heads:  # one head of zeros stands in
-        batch, _, queries, _ = query.shape
-        patterns = query.new_zeros(batch, 0, queries, key.shape[-2]) if shows_patterns else None
-        return query.new_zeros(batch, queries, 1, value.shape[-1]), patterns
-    if layer is not None and layer.kv_of_head is not None:
-        key, value = (spec.select(x, 1, layer.kv_of_head) for x in (key, value))
-    call = _call.checked(module, query, key, value, attention_mask, dropout, scaling, **options)
+    others = (attention_mask, dropout, scaling, None if layer is None else layer.kv_of_head)
+    if isinstance(key, NewTokens):
+        return _with_our_cache(module, layer, query, key, others, options, shows_patterns)  # type: ignore[no-any-return]
+    if layer is not None and layer.is_pruned and not layer.heads:
+        return _of_no_heads(query, value, key.shape[-2], shows_patterns)
+    call = _call.checked(module, query, key, value, *others, **options)
     out, patterns = _run(call, shows_patterns)
     return out if layer is None else layer.edited(call, out, module), patterns
+
+
+@autograd.torch_internals.not_compiled
+def _with_our_cache(
+    module: nn.Module,
+    layer: Layer | None,
+    query: Tensor,
+    new: NewTokens,
+    others: tuple[Any, Any, Any, Any],
+    options: dict[str, Any],
+    shows_patterns: bool,
+) -> tuple[Tensor, Tensor | None]:
+    cache, key, value = new.unpacked()
+    if cache.plan.heads != (tuple(range(query.shape[1])) if layer is None else layer.heads):
+        raise ValueError(
+            "the cache was made for other heads than the model has: make it again after pruning"
+        )
+    if not cache.plan.heads:
+        cache.seen += key.shape[-2]
+        return _of_no_heads(query, value, cache.seen, shows_patterns)
+    call = _call.checked(module, query, key, value, *others, cache.seen, **options)
+    is_watched = shows_patterns or (layer is not None and len(layer.hooks) > 0)
+    out, patterns = _paged_call.attend(cache, call, may_drop=not is_watched), None
+    if is_watched:
+        watched = _paged_call.PagedCall.of(call, cache)
+        if shows_patterns:
+            patterns = autograd.chosen_pattern(watched.problem(), None).detach()
+        out = out if layer is None else layer.edited(watched, out, module)
+    cache.drop_unseen()
+    if key.shape[-2] > 1:
+        cache.trim()
+    return out, patterns
+
+
+def _of_no_heads(
+    query: Tensor, value: Tensor, keys: int, shows_patterns: bool
+) -> tuple[Tensor, Tensor | None]:
+    """One head of zeros stands in."""
+    batch, _, queries, _ = query.shape
+    patterns = query.new_zeros(batch, 0, queries, keys) if shows_patterns else None
+    return query.new_zeros(batch, queries, 1, value.shape[-1]), patterns
 
 
 def _run(call: _call.Call, shows_patterns: bool) -> tuple[Tensor, Tensor | None]:
     if shows_patterns:
         out, patterns = autograd.attend_densely(call.problem(may_pack=False))
         return out.transpose(1, 2).contiguous(), patterns
-    out, _ = autograd.attend(call.problem(), needs_lse=False)
+    out, _ = autograd.attend(autograd.with_usable_groups(call.problem_in_place()), needs_lse=False)
     if out.ndim == 3:
         return out.transpose(0, 1).unflatten(0, (len(call.q), call.q.shape[2])), None
     return out.transpose(1, 2), None

@@ -36,8 +36,12 @@ class Call:
     softcap: float | None
     sinks: Tensor | None
     bias: Tensor | None
+    kv_of_head: list[int] | None  # where pruning has left groups of different sizes
 
     def problem(self, may_pack: bool = True) -> Problem:
+        return spec.with_even_groups(self.problem_in_place(may_pack))
+
+    def problem_in_place(self, may_pack: bool = True) -> Problem:
         """A packed one has the batch's rows end to end."""
         q, k, v, visible = self.q, self.k, self.v, self.visible
         mask, spans = visible.mask, (None, None)
@@ -63,7 +67,18 @@ class Call:
             kv_lengths=visible.kv_lengths,
             spans=spans,
             tokens_first=True,
+            group_ends=0 if self.kv_of_head is None else spec.group_ends(self.kv_of_head),
         )
+
+    @property
+    def model_window(self) -> int | None:
+        """How many of the latest tokens the model lets a query see, with its own."""
+        window = self.visible.window
+        return None if window is None or window[0] < 0 else window[0] + 1
+
+    def kv_head_of_each(self) -> list[int]:
+        heads, kv_heads = self.q.shape[1], self.k.shape[1]
+        return self.kv_of_head or [head * kv_heads // heads for head in range(heads)]
 
     @property
     def first_key(self) -> int:
@@ -113,6 +128,9 @@ def checked(
     attention_mask: Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
+    kv_of_head: list[int] | None = None,
+    cached_keys: int = 0,  # that come before those of `key`
+    /,
     *,
     is_causal: bool | None = None,
     sliding_window: int | None = None,
@@ -130,14 +148,17 @@ def checked(
                 f"{type(module).__name__} passed {name}, which the attnhead back end does not "
                 f"implement{hint}"
             )
-    q, k, v, _ = checked_inputs(
-        ("query", "key", "value", "attention_mask"), query, key, value, None
-    )
+    names = ("query", "key", "value", "attention_mask")
+    if kv_of_head is None:
+        q, k, v, _ = checked_inputs(names, query, key, value, None)
+    else:
+        q, k, v = spec.prepare_inputs(*zip(names, (query, key, value), strict=False))
+        spec.require_same_size("heads", "key", k.shape[1], "the layer", kv_of_head[-1] + 1)
     if isinstance(attention_mask, Mask):
         visible = attention_mask.visible
         if visible.causal or visible.window:
-            keys = attention_mask.shape[-1]
-            spec.require_same_size("tokens", "key", k.shape[-2], "attention_mask", keys)
+            keys, covered = cached_keys + k.shape[-2], attention_mask.shape[-1]
+            spec.require_same_size("tokens", "key", keys, "attention_mask", covered)
         if not q.is_cpu and attention_mask.device != q.device:
             visible = visible.to(q.device)
     elif attention_mask is not None:  # the caller's own, which says everything
@@ -152,4 +173,6 @@ def checked(
                 "cu_seq_lens_q and cu_seq_lens_k go together, and with no static cache"
             )
         visible = replace(visible, offsets=(cu_seq_lens_q, cu_seq_lens_k))
-    return Call(q, k, v, visible, scaling, dropout, softcap or None, s_aux, position_bias)
+    return Call(
+        q, k, v, visible, scaling, dropout, softcap or None, s_aux, position_bias, kv_of_head
+    )

@@ -4,6 +4,7 @@ Importing this file does not import transformers.
 """
 
 import inspect
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -41,12 +42,26 @@ def collected_outputs() -> list[str]:
 
 def is_prefilling_in_chunks() -> bool:
     """Whether `generate` is giving the running model only a piece of its prompt."""
+    return any(len(given.get("input_chunks", ())) > 1 for given in _prefills())
+
+
+def length_of_prompt() -> int | None:
+    """While `generate` gives the running model its prompt: the tokens in it, cached ones too."""
+    for given in _prefills():
+        arguments = given["model_kwargs"]
+        parts = (given["input_ids"], *map(arguments.get, ("attention_mask", "inputs_embeds")))
+        told = getattr(given["generation_config"], "_mask_length", 0)
+        return max(told, *(x.shape[1] for x in parts if hasattr(x, "shape")))  # type: ignore[no-any-return]
+    return None
+
+
+def _prefills() -> Iterator[Mapping[str, Any]]:
+    """The variables of each running call of `generate`'s first step."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name == "_prefill" and len(frame.f_locals.get("input_chunks", ())) > 1:
-            return True
+        if frame.f_code.co_name == "_prefill" and "model_kwargs" in frame.f_locals:
+            yield frame.f_locals
         frame = frame.f_back
-    return False
 
 
 def origin_of(mask_function: Any) -> tuple[str | None, Any]:

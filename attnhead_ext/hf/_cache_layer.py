@@ -1,0 +1,219 @@
+"""One layer of a cache: which tokens each KV head keeps, and which it lets go."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import CacheLayerMixin
+
+from attnhead_ext.hf._cache_plan import CachePlan
+from attnhead_ext.hf._call import Call
+from attnhead_ext.hf._page_table import PageTable
+from attnhead_ext.hf._pool import PAGE, Pool, Tokens, sent_to
+
+_LONGEST_DRAFT = 256  # tokens that stay past a window while generation may take some back
+
+
+class NewTokens:
+    """What a model gets back from `update`, for K and for V, and hands to the back end.
+
+    Pages are no tensor, and code that took them for one would be wrong. So all else is refused.
+    """
+
+    __slots__ = ("_cache_layer", "_k", "_seen", "_v")
+
+    def __init__(self, cache_layer: "CacheLayer", k: Tensor, v: Tensor) -> None:
+        self._cache_layer, self._k, self._v, self._seen = cache_layer, k, v, cache_layer.seen
+
+    def unpacked(self) -> tuple["CacheLayer", Tensor, Tensor]:
+        if self._seen != self._cache_layer.seen:
+            raise NotImplementedError("this model's layers share keys, which this cache cannot do")
+        return self._cache_layer, self._k, self._v
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._refuse()
+
+    def __getitem__(self, _: object) -> NoReturn:
+        self._refuse()
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        cls._refuse()
+
+    @staticmethod
+    def _refuse() -> NoReturn:
+        raise RuntimeError(
+            "only our back end can read this cache. If the model has left it, call attach again. "
+            "A model that works on its cached keys outside attention cannot use this cache"
+        )
+
+
+class CacheLayer(CacheLayerMixin):
+    """Tokens are stored when they reach the back end, which alone knows the mask."""
+
+    is_sliding, is_croppable, supports_early_init = False, True, False
+
+    def __init__(self, plan: CachePlan) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.plan, self.record_past = plan, False
+        self.reset()
+
+    def reset(self) -> None:
+        self.table: PageTable | None = None
+        self.seen = 0  # tokens, with those that were dropped
+        self.shortest = 0  # a crop to fewer tokens would need dropped ones
+        self.is_scattered = False  # compression has left gaps anywhere
+        self.padding: list[int] = []  # of each sequence: how many tokens were never stored
+        self.kv_of_head: list[int] = []
+        # How many of the latest tokens each KV head sees, or None for all, and how many first ones.
+        self.reaches: list[int | None] = []
+        self.keep_first = 0
+        self.is_initialized = False
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
+        new = NewTokens(self, key_states, value_states)
+        return new, new
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        """Left to `prepare`."""
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.seen + query_length, 0
+
+    def get_seq_length(self) -> int:
+        return self.seen
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def activate_past_recording(self, **_: Any) -> None:
+        self.record_past = True
+
+    @contextmanager
+    def using_table(self) -> Iterator[PageTable]:
+        """In inference mode, its tensors can be written whichever mode they were made in."""
+        assert self.table is not None
+        with self.table.pool.lock, torch.inference_mode():
+            yield self.table
+
+    def prepare(self, call: Call) -> None:
+        """Makes ready for the call's sequences, or refuses them."""
+        if self.table is None:
+            self._start(call)
+        assert self.table is not None
+        batch, own = len(call.k), self.table.batch
+        if (call.k.dtype, call.k.device) != (self.dtype, self.table.device):
+            raise ValueError(
+                f"the cache holds keys of {self.dtype} on {self.table.device}, but the model now "
+                f"makes {call.k.dtype} on {call.k.device}"
+            )
+        if batch % own != 0:
+            raise ValueError(f"the cache has {own} sequences, but the input has {batch}")
+        if batch != own:  # as generate repeats its input for beams and samples
+            self.select([row * own // batch for row in range(batch)])
+
+    def append(self, k: Tensor, v: Tensor, chosen: Tensor | None = None) -> None:
+        """Stores all these tokens, or the `chosen`, [batch, kv heads, tokens]."""
+        batch, kv_heads, count, _ = k.shape
+        with self.using_table() as table:
+            positions = torch.arange(
+                self.seen, self.seen + count, dtype=torch.int32, device=k.device
+            )
+            tokens = self._as_stored(k, v, positions.expand(batch * kv_heads, count).flatten())
+            table.append(tokens, count, None if chosen is None else chosen.flatten(0, 1))
+        self.seen += count
+
+    def append_without_padding(self, k: Tensor, v: Tensor, real: Tensor) -> None:
+        """Leaves out what comes before a sequence's first `real` token, [batch, tokens]."""
+        has_begun = sent_to(k.device, [count < self.seen for count in self.padding]).bool()
+        chosen = (real.cumsum(1) > 0) | has_begun[:, None]
+        skipped = (~chosen).sum(1).tolist()
+        self.append(k, v, chosen[:, None].expand(k.shape[:3]))
+        self.padding = [before + more for before, more in zip(self.padding, skipped, strict=True)]
+        self.shortest = max(self.shortest, *self.padding)
+
+    def fill(self, call: Call, kept: Tensor, real: Tensor) -> None:
+        """Starts with the call's first tokens, of which only the `kept` are stored.
+
+        Those are [batch, kv heads, tokens], and `real` is [batch, tokens].
+        """
+        tokens = kept.shape[-1]
+        self.prepare(call)
+        self.append(call.k[:, :, :tokens], call.v[:, :, :tokens], kept)
+        self.padding, self.is_scattered = (~real).sum(1).tolist(), True
+        self.shortest = tokens - int(kept.flatten(0, 1).all(0).flip(0).cumprod(0).sum())
+        if (window := call.model_window) is not None and tokens >= window:
+            self.shortest = tokens  # an earlier query would see keys that have left the window
+
+    def drop_unseen(self) -> None:
+        """Lets go of the pages that no later query can see."""
+        if not any(self.reaches):
+            return
+        first, spare = -(-self.keep_first // PAGE), _LONGEST_DRAFT * self.record_past
+        with self.using_table() as table:
+            counts = {}
+            for row, length in enumerate(table.lengths):
+                if (reach := self.reaches[row % table.kv_heads]) is None:
+                    continue
+                unseen = length - first * PAGE - (reach - 1)
+                if (count := (unseen - spare) // PAGE) > 0:
+                    counts[row] = count
+                    self.shortest = max(self.shortest, self.seen - unseen + count * PAGE)
+            if counts:
+                table.remove_pages(first, counts)
+
+    def trim(self) -> None:
+        if self.table is not None:
+            with self.using_table() as table:
+                table.pool.trim()
+
+    def select(self, sequences: Sequence[int]) -> None:
+        if self.table is not None:
+            with self.using_table() as table:
+                self.table = table.selected(sequences)
+            self.padding = [self.padding[index] for index in sequences]
+
+    def remove_last(self, count: int) -> None:
+        self.seen -= count
+        if self.table is not None:
+            with self.using_table() as table:
+                table.remove_last(count)
+
+    def copied(self) -> "CacheLayer":
+        self.trim()  # of what earlier copies left behind
+        layer = copy.copy(self)
+        layer.select(range(len(self.padding)))
+        return layer
+
+    def shares(self) -> Tensor:
+        """[heads]: of the tokens seen, the share that each head still has, over the batch."""
+        tokens = sum(self.seen - count for count in self.padding)
+        if self.table is None or tokens == 0:
+            return torch.ones(len(self.plan.heads), device="cpu")
+        lengths = torch.tensor(self.table.lengths, device="cpu").view(-1, self.table.kv_heads)
+        most = [self.seen if x is None else x + self.keep_first for x in self.reaches]
+        return (lengths.minimum(lengths.new_tensor(most)).sum(0) / tokens)[self.kv_of_head]
+
+    def _start(self, call: Call) -> None:
+        plan, (batch, kv_heads, _, _) = self.plan, call.k.shape
+        self.kv_of_head, self.dtype = call.kv_head_of_each(), call.k.dtype
+        self.reaches = [window := call.model_window] * kv_heads
+        if plan.whole is not None and (window is None or plan.window < window):
+            whole = {self.kv_of_head[place] for place in plan.whole}
+            self.reaches = [window if x in whole else plan.window for x in range(kv_heads)]
+            self.keep_first = plan.keep_first if len(whole) < kv_heads else 0
+        no_positions = torch.empty(0, dtype=torch.int32, device=call.k.device)
+        with torch.inference_mode():
+            pool = Pool(self._as_stored(call.k[:, :, :0], call.v[:, :, :0], no_positions))
+        rows = range(batch * kv_heads)
+        self.table = PageTable(pool, kv_heads, [[] for _ in rows], [0 for _ in rows])
+        self.padding, self.is_initialized = [0] * batch, True
+
+    def _as_stored(self, k: Tensor, v: Tensor, positions: Tensor) -> Tokens:
+        tokens = Tokens(k.flatten(0, 2), v.flatten(0, 2), positions)
+        return tokens.in_int8() if self.plan.in_int8 else tokens
