@@ -11,7 +11,7 @@ from transformers import Cache
 from attnhead_ext.autograd import torch_internals
 from attnhead_ext.hf._cache_layer import CacheLayer
 from attnhead_ext.hf._cache_plan import Tabulate
-from attnhead_ext.hf._transformers_internals import length_of_prompt
+from attnhead_ext.hf._transformers_internals import length_of_prompt, length_with_first_draft
 
 
 class HeadCache(Cache):
@@ -57,10 +57,20 @@ class HeadCache(Cache):
     @torch_internals.not_compiled
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         seen, prompt = self.get_seq_length(), length_of_prompt()
+        if any(layer.seen != seen for layer in self.layers):
+            raise RuntimeError(
+                "a call stopped halfway, and only some of the cache's layers have its tokens. "
+                "To come back after an error, keep a copy() from before"
+            )
         if prompt is not None and 0 < seen >= prompt:  # generate would feed it the wrong tokens
             raise ValueError(
                 f"the cache has seen {seen} tokens, and generate was given {prompt}. Give it all "
                 "of those, and then at least one more. To ask again, use a copy() of the cache"
+            )
+        if (most := length_with_first_draft()) is not None and seen + query_length > most:
+            raise ValueError(
+                f"with drafts, generate feeds the cache's {seen} tokens to it again. Give it only "
+                "the new ids, with an attention_mask that covers the cached ones too"
             )
         return seen + query_length, 0
 

@@ -100,6 +100,9 @@ def describe(
         assert mask is not None
         return mask
 
+    like = torch.empty(0, dtype=dtype if dtype.is_floating_point else None, device=device)
+    if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
+        return _additive(dense(), like)  # its fake tensors cannot become a Mask
     visible = _with_rule(Visible(first_key=kv_offset), mask_function)
     if visible is not None and (visible.causal or visible.window):
         visible = _with_last_query_at(visible, q_offset + q_length - kv_offset, kv_length, device)
@@ -110,7 +113,6 @@ def describe(
         real = real[:, None, None, kv_offset : kv_offset + kv_length].bool()
         if not (is_free_to_read(real) and real.all()):
             visible = replace(visible, mask=real)
-    like = torch.empty(0, dtype=dtype if dtype.is_floating_point else None, device=device)
     return _standing_for(visible, dense, (batch_size, 1, q_length, kv_length), like)
 
 
@@ -121,8 +123,12 @@ def _standing_for(visible: Visible, dense: Any, shape: tuple[int, ...], like: Te
 
 
 def _built(mask: Mask) -> Tensor:
-    zero = torch.zeros((), dtype=mask.dtype, device=mask.device)
-    return zero.where(mask.dense().to(mask.device), torch.finfo(mask.dtype).min)
+    return _additive(mask.dense(), like=mask)
+
+
+def _additive(visible: Tensor, like: Tensor) -> Tensor:
+    zero = torch.zeros((), dtype=like.dtype, device=like.device)
+    return zero.where(visible.to(like.device), torch.finfo(like.dtype).min)
 
 
 def _with_rule(visible: Visible, rule: Any) -> Visible | None:

@@ -42,24 +42,34 @@ def collected_outputs() -> list[str]:
 
 def is_prefilling_in_chunks() -> bool:
     """Whether `generate` is giving the running model only a piece of its prompt."""
-    return any(len(given.get("input_chunks", ())) > 1 for given in _prefills())
+    return any(len(given.get("input_chunks", ())) > 1 for given in _calls_of("_prefill"))
 
 
 def length_of_prompt() -> int | None:
     """While `generate` gives the running model its prompt: the tokens in it, cached ones too."""
-    for given in _prefills():
-        arguments = given["model_kwargs"]
-        parts = (given["input_ids"], *map(arguments.get, ("attention_mask", "inputs_embeds")))
-        told = getattr(given["generation_config"], "_mask_length", 0)
-        return max(told, *(x.shape[1] for x in parts if hasattr(x, "shape")))  # type: ignore[no-any-return]
+    return next(map(_length_of_prompt, _calls_of("_prefill")), None)
+
+
+def length_with_first_draft() -> int | None:
+    """The same where `generate` checks drafts, with the one that follows the prompt."""
+    for given in _calls_of("_assisted_decoding"):
+        if given.get("is_first_iteration") and "candidate_length" in given:
+            return _length_of_prompt(given) + int(given["candidate_length"])
     return None
 
 
-def _prefills() -> Iterator[Mapping[str, Any]]:
-    """The variables of each running call of `generate`'s first step."""
+def _length_of_prompt(given: Mapping[str, Any]) -> int:
+    arguments = given["model_kwargs"]
+    parts = (given["input_ids"], *map(arguments.get, ("attention_mask", "inputs_embeds")))
+    told = getattr(given["generation_config"], "_mask_length", 0)
+    return max(told, *(x.shape[1] for x in parts if hasattr(x, "shape")))  # type: ignore[no-any-return]
+
+
+def _calls_of(step: str) -> Iterator[Mapping[str, Any]]:
+    """The variables of each running call of this step of `generate`."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name == "_prefill" and "model_kwargs" in frame.f_locals:
+        if frame.f_code.co_name == step and "model_kwargs" in frame.f_locals:
             yield frame.f_locals
         frame = frame.f_back
 

@@ -49,6 +49,20 @@ def test_pruning_equals_zero_ablation(kind, cut):
             assert_near(found[~found.isnan()], expected[~found.isnan()])
 
 
+@pytest.mark.parametrize("way", ["compiled", "exported"])
+def test_uneven_groups_in_a_graph(way):
+    model, given = pruned("llama"), models.batch() | {"use_cache": False}
+    expected = model(**given).logits
+    torch.compiler.reset()
+    with torch.no_grad():
+        traced = torch.compile(model, backend="aot_eager", fullgraph=True)
+        traced = torch.export.export(model, (), given).module() if way == "exported" else traced
+        assert_near(traced(**given).logits, expected)
+    weight = model.model.layers[1].self_attn.k_proj.weight
+    logits = (traced(**given).logits, expected)
+    assert_near(*(torch.autograd.grad(x.square().sum(), weight)[0] for x in logits))
+
+
 def test_a_kv_head_goes_with_its_group_and_so_does_its_cache():
     cache = pruned("llama")(**models.batch()).past_key_values
     assert [layer.keys.shape[1] for layer in cache.layers] == [1, 2, 2]
