@@ -73,7 +73,15 @@ class TileReader {
       const int first = tile.keys.begin + i * kPageStep;
       tile.runs[i] = all_.run(Range{first, first + kPageStep}.clipped(tile.keys));
     }
+    for (const KvRun& run : tile.runs) touch_ends(run.tokens), touch_ends(run.scales);
     return tile;
+  }
+
+  // Scattered pages each miss the TLB. Asked for together, those misses overlap.
+  static void touch_ends(const Matrix& run) {
+    if (!run.present() || run.rows == 0) return;
+    __builtin_prefetch(run.data, 0, 2);
+    __builtin_prefetch(run.address(run.rows - 1, run.columns - 1), 0, 2);
   }
 
   Found copy_of(Range keys) const {
