@@ -16,7 +16,7 @@ from torch import Tensor
 from attnhead_ext import reference as _reference
 from attnhead_ext._unfused import statistics_of, weight_on
 from attnhead_ext.functional import head_stats
-from attnhead_ext.spec import HeadStats
+from attnhead_ext.spec import HeadStats, stats_by_name, stats_from
 
 Tensors = Tensor | tuple[Tensor, ...]
 Function = Callable[..., Tensors]
@@ -122,13 +122,15 @@ def statistics_errors(
         pattern, lse = _reference.attention(
             q.to(dtype), k.to(dtype), identity, return_lse=True, **options
         )
-        return pattern, statistics_of(pattern, lse, targets)
+        key_max = None if found.key_max is None else pattern.amax(-2)
+        usual = statistics_of(pattern, lse, targets)._asdict()
+        return pattern, stats_from(usual | {"key_max": key_max})
 
     dtype = torch.promote_types(q.dtype, torch.float32)
     (_, plain), (pattern, exact) = map(from_the_reference, (dtype, torch.float64))
     errors = {
         name: _error(dtype, result, getattr(plain, name), getattr(exact, name), factor=2)
-        for name, result in found._asdict().items()
+        for name, result in stats_by_name(found).items()
         if result is not None and name != "argmax"
     }
     if found.argmax is not None and exact.argmax is not None:

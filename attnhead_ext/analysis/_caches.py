@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -81,7 +82,8 @@ def cached_layers(attached: Attached) -> list[int]:
     return [numbers[index] for index in range(count)]
 
 
-class _KeptTable(NamedTuple):
+@dataclass
+class _KeptTable:
     layers: list[Layer]  # as they were when the cache was made
     numbers: list[int]
 

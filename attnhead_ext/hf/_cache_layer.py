@@ -59,7 +59,7 @@ class CacheLayer(CacheLayerMixin):
     is_sliding, is_croppable, supports_early_init = False, True, False
 
     def __init__(self, plan: CachePlan) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.plan, self.record_past = plan, False
         self.reset()
 

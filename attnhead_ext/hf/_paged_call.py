@@ -6,7 +6,7 @@ reach have no gaps. All else becomes a mask, through the position that is stored
 """
 
 from dataclasses import dataclass, fields, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 
 import torch
 from torch import Tensor
@@ -28,11 +28,10 @@ def attend(cache: CacheLayer, call: Call, may_drop: bool) -> Tensor:
     if call.visible.offsets is not None:
         raise NotImplementedError("this cache takes no packed sequences: pad them into a batch")
     first, queries = cache.seen, call.q.shape[2]
-    masks = [
-        spec.checked_mask("attention_mask", x, ("query", call.q), first + queries)
-        for x in (call.visible.mask, call.bias)
-        if x is not None
-    ]
+    check = partial(
+        spec.checked_mask, "attention_mask", per_query=("query", call.q), keys=first + queries
+    )
+    masks = [x for x in map(check, (call.visible.mask, call.bias)) if x is not None]
     cache.prepare(call)
     if torch.is_grad_enabled() and not call.q.requires_grad:
         # Backward must come here to be refused, even if only K or V needs a gradient.
@@ -118,7 +117,7 @@ def _mask_by_index(
     ]
     if window is not None:
         parts.append(positions > _query_positions(cache, queries, call.q.device) - window)
-    return reduce(spec.both_masks, parts)
+    return reduce(spec.both_masks, parts, None)
 
 
 def _query_positions(cache: CacheLayer, queries: int, device: torch.device) -> Tensor:

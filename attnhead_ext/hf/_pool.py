@@ -57,6 +57,8 @@ class Owner(Protocol):
 class Pool:
     """A page is free once no living owner lists it. Hold `lock` to use the pool or an owner."""
 
+    _free: list[int]  # some of the free pages; the others are found when these run out
+
     def __init__(self, like: Tokens) -> None:
         """`like` is [tokens, ...]."""
         self.__setstate__({"pages": like.map(lambda x: x.new_empty(0, 1, PAGE, *x.shape[1:]))})
@@ -108,7 +110,7 @@ class Pool:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._hold(state["pages"])
-        self._free: list[int] = []
+        self._free = []
         self.owners: WeakSet[Owner] = WeakSet()
         self.lock = threading.RLock()
 

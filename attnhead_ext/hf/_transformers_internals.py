@@ -62,7 +62,7 @@ def _length_of_prompt(given: Mapping[str, Any]) -> int:
     arguments = given["model_kwargs"]
     parts = (given["input_ids"], *map(arguments.get, ("attention_mask", "inputs_embeds")))
     told = getattr(given["generation_config"], "_mask_length", 0)
-    return max(told, *(x.shape[1] for x in parts if hasattr(x, "shape")))  # type: ignore[no-any-return]
+    return max(told, *(x.shape[1] for x in parts if hasattr(x, "shape")))
 
 
 def _calls_of(step: str) -> Iterator[Mapping[str, Any]]:

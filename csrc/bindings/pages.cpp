@@ -26,7 +26,8 @@ Pool read_pool(Call& call, Named source, Tensor& tensor, Dims dims) {
   return {call.add(source.name, &page, tensor, dims), count, stride};
 }
 
-void read_kv(Call& call, const Tensor& q, Named source, Named scales, Named table, KvTensor& kv) {
+Argument read_kv(Call& call, const Tensor& q, Named source, Named scales, Named table,
+                 KvTensor& kv) {
   Pages& pages = kv.pages;
   const Argument entries = call.required(table, pages.table, Dims::kHeadsAndRows)
                                .require_dtype({DType::kInt32, DType::kInt64});
@@ -40,24 +41,27 @@ void read_kv(Call& call, const Tensor& q, Named source, Named scales, Named tabl
   entries.require(int64_t{pages.table.rows} * kv.rows <= kMaxLength, "cover at most 2^29 keys");
   pages.count = pool.count, pages.size = kv.rows, pages.stride = pool.stride;
   kv.rows = pages.table.rows * pages.size;
-  if (scales.value.is_none()) return;
+  if (scales.value.is_none()) return pool.first_page;
 
   const Pool of_scales = read_pool(call, scales, pages.scales, Dims::kHeadsAndRows);
   of_scales.first_page.broadcast_to(heads, pages.size)
       .require_dtype({DType::kFloat32})
       .require(of_scales.count == pool.count, "have a page for each of the elements'");
   pages.scale_stride = of_scales.stride;
+  return pool.first_page;
 }
 
 }  // namespace
 
-void read_pages(Call& call, Problem& p, Fields problem) {
-  read_kv(call, p.q, problem["k"], problem["k_scales"], problem["page_table"], p.k);
-  read_kv(call, p.q, problem["v"], problem["v_scales"], problem["page_table"], p.v);
+KvArguments read_pages(Call& call, Problem& p, Fields problem) {
+  const Named table = problem["page_table"];
+  const Argument k = read_kv(call, p.q, problem["k"], problem["k_scales"], table, p.k);
+  const Argument v = read_kv(call, p.q, problem["v"], problem["v_scales"], table, p.v);
   call.required(problem["kv_lengths"], p.kv_lengths, Dims::kHeads)
       .broadcast_to(p.k.heads, 1)
       .require_dtype({DType::kInt32, DType::kInt64});
   if (p.k.pages.count == 0 || p.v.pages.count == 0) p.k.rows = p.v.rows = 0;
+  return {k, v};
 }
 
 }  // namespace attnhead::bindings

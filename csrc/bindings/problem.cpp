@@ -8,28 +8,21 @@
 namespace attnhead::bindings {
 namespace {
 
-void read_dense(Call& call, Problem& p, Fields fields) {
-  call.required(fields["k"], p.k).require_dtype({p.q.dtype});
-  call.required(fields["v"], p.v).require_dtype({p.q.dtype});
+KvArguments read_dense(Call& call, Problem& p, Fields fields) {
+  const Argument k = call.required(fields["k"], p.k).require_dtype({p.q.dtype});
+  const Argument v = call.required(fields["v"], p.v).require_dtype({p.q.dtype});
   call.optional(fields["kv_lengths"], p.kv_lengths, Dims::kNone)
       .require_dtype({DType::kInt32, DType::kInt64});
   if (!fields["k_scales"].value.is_none() || !fields["v_scales"].value.is_none()) {
     throw std::invalid_argument("k_scales and v_scales must come with a page_table");
   }
+  return {k, v};
 }
 
-void read_inputs(Call& call, Problem& p, Fields fields) {
-  const Argument q = call.input(fields["q"], p.q);
-  q.require(p.q.heads > 0 && p.q.rows > 0, "have a query");
-  fields["page_table"].value.is_none() ? read_dense(call, p, fields) : read_pages(call, p, fields);
-  q.require(p.k.columns == p.q.columns && p.v.heads == p.k.heads && p.v.rows == p.k.rows,
-            "go with k and v, in shapes that fit each other");
-  q.require(larger(p.q.columns, p.v.columns) <= kMaxHeadDim,
-            "have a dim of at most 1024, as must v");
-
+void read_groups(Problem& p, const Argument& q, const Argument& k) {
   const int heads = p.q.heads, kv_heads = p.k.heads;
   if (p.group_ends == 0) {
-    q.require(kv_heads > 0 && heads % kv_heads == 0, "have a head count that k's divides");
+    k.require_heads_dividing(heads);
     p.largest_group = heads / kv_heads;
     return;
   }
@@ -39,6 +32,19 @@ void read_inputs(Call& call, Problem& p, Fields fields) {
   for (int kv_head = 0; kv_head < kv_heads; ++kv_head) {
     p.largest_group = larger(p.largest_group, group_of(p, kv_head).size());
   }
+}
+
+void read_inputs(Call& call, Problem& p, Fields fields) {
+  const Argument q = call.input(fields["q"], p.q);
+  q.require(p.q.heads > 0 && p.q.rows > 0, "have a query");
+  const bool is_dense = fields["page_table"].value.is_none();
+  const auto [k, v] = is_dense ? read_dense(call, p, fields) : read_pages(call, p, fields);
+  for (const Argument& argument : {q, k, v}) {
+    argument.require(argument.tensor.columns <= kMaxHeadDim, "have a dim of at most 1024");
+  }
+  read_groups(p, q, k);
+  k.require(p.k.columns == p.q.columns, "have q's dim");
+  v.require(p.v.heads == p.k.heads && p.v.rows == p.k.rows, "have k's heads and keys");
 }
 
 void read_option_tensors(Call& call, Problem& p, Fields fields) {

@@ -6,9 +6,16 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import attnhead_ext as ah
 from attnhead_ext import spec
+from pages import scatter
 from targets import fused_and_staged
 
 ops = torch.ops.attnhead_ext
+
+
+def flat(problem, *others):
+    """In the order of a schema, where the fields that have a default go last."""
+    later = len(spec.Problem._field_defaults)
+    return (*problem[:-later], *others, *problem[-later:])
 
 
 def samples():
@@ -22,17 +29,23 @@ def samples():
     packed = spec.describe(
         q[0], k[0], v[0], None, causal=True, scale=0.5, spans=spans, tokens_first=True
     )
-    saved, packed_saved = ops._attention(*problem, True), ops._attention(*packed, True)
+    saved, packed_saved = (ops._attention(*flat(x, True)) for x in (problem, packed))
     detached = [x.detach() if torch.is_tensor(x) else x for x in problem]
+    pages = scatter(k.detach(), v.detach(), [7, 2], int8=True).arguments
+    k_pages, v_pages = pages.pop("k_pages"), pages.pop("v_pages")
+    pages = spec.checked_pages(q, spec.Pages(k_pages, v_pages, **pages))
+    paged = pages.put_in(spec.describe(q.detach(), pages.k, pages.v, None, causal=True))
     return {
+        "_paged_attention": paged,
+        "_key_max": flat(detached, None),
         "_product": (q, k.mT, 4, 0.5),
         "_softmax": (q, None, True),
         "_softmax_backward": (q, q),
-        "_attention": (*problem, True),
-        "_attention in inference": (*problem, False),
-        "_attention with tokens first": (*problem._replace(tokens_first=True), True),
-        "_attention packed": (*packed, True),
-        "_statistics": (*detached, torch.ones(2, 4, 5).long(), None, *[True] * 4, False),
+        "_attention": flat(problem, True),
+        "_attention in inference": flat(problem, False),
+        "_attention with tokens first": flat(problem._replace(tokens_first=True), True),
+        "_attention packed": flat(packed, True),
+        "_statistics": flat(detached, torch.ones(2, 4, 5).long(), None, *[True] * 4, False),
         "_attention_backward": (*saved[:2], *saved, True, *problem),
         "_attention_backward packed": (packed_saved[0], None, *packed_saved, False, *packed),
     }

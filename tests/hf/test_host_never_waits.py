@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 import any_models
 import attnhead_ext as ah
+import caches
 import emulator
 import models
 from attnhead_ext.spec import select
@@ -32,7 +33,7 @@ class Watcher:
 
     def note(self, what):
         ours = [x for x in traceback.extract_stack() if x.filename.startswith(PACKAGE)]
-        if ours:
+        if ours and ours[-1].name != "sent_to":  # which copies from pinned memory
             self.found.add(f"{what} in {ours[-1].filename}:{ours[-1].lineno}")
 
 
@@ -125,6 +126,24 @@ def test_the_host_never_waits(run, change, dtype):
             with watcher:
                 run(model)
             assert not watcher.found
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("how", ["full", "int8", "window", "compressed"])
+def test_generation_from_our_caches_never_waits(how):
+    model, given = models.small("qwen2"), models.batch("none", 60)
+    given["attention_mask"][1, :21] = 0
+    heads = ah.attach(model)
+    heads.prune(["0.1"])
+    if how == "compressed":
+        cache = heads.compress({name: x[:, :30] for name, x in given.items()}, keep=0.5)
+    else:
+        options = {"int8": {"dtype": torch.int8}, "window": {"whole": ["1.0"], "window": 4}}
+        caches.in_steps(model, cache := heads.cache(**options.get(how, {})), given, [30])
+    for watcher in (WaitingOperators(), WaitingMethods()):
+        with emulator.emulating(80), watcher:
+            caches.in_steps(model, cache.copy(), given, [1, 17, 1])
+        assert not watcher.found
 
 
 @pytest.mark.emulated

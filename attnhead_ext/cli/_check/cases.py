@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 import attnhead_ext as ah
-from attnhead_ext import _accuracy
+from attnhead_ext import _accuracy, spec
 from attnhead_ext._accuracy import Error
 from attnhead_ext._unfused import staged_attention
-from attnhead_ext.cli._check import launches
+from attnhead_ext.cli._check import launches, paging
 from attnhead_ext.kernels import families
 
 
@@ -49,6 +49,12 @@ class Options(Enum):
     ALL = "every option"
 
 
+class Storage(Enum):
+    DENSE = "dense"
+    PAGES = "pages"
+    INT8_PAGES = "int8 pages"
+
+
 class Errors(NamedTuple):
     forward: list[Error]
     backward: list[Error]
@@ -67,9 +73,11 @@ class Case:
     column_major: bool = False
     group: int = 2  # the heads that share a KV head
     launch: launches.Launch = launches.at_once
+    storage: Storage = Storage.DENSE
 
     def __str__(self) -> str:
         parts = [self.job.value, dtype_name(self.dtype), f"head dim {self.dim}", self.options.value]
+        parts += [self.storage.value] * (self.storage is not Storage.DENSE)
         parts += ["column-major"] * self.column_major
         parts += [self.launch.__name__.replace("_", " ")] * (self.launch is not launches.at_once)
         return ", ".join(parts)
@@ -92,7 +100,8 @@ class Case:
         def compare() -> Errors:
             if self.job is Job.STATISTICS:
                 q, k, _ = inputs
-                errors = _accuracy.statistics_errors(q, k, found=ah.HeadStats(*found), **options)
+                stats = spec.stats_from(dict(zip(spec.STATISTICS, found, strict=True)))
+                errors = _accuracy.statistics_errors(q, k, found=stats, **options)
                 return Errors(list(errors.values()), [])
             if self.job is Job.DECODING:
                 return Errors(_accuracy.inference_errors(found, exact, inputs), [])
@@ -119,12 +128,14 @@ class Case:
 
         q, grad = random(heads, queries), random(heads, queries)
         k, v = random(kv_heads, keys), random(kv_heads, keys)
+        if self.storage is Storage.INT8_PAGES:
+            k, v = paging.exact_in_int8(k), paging.exact_in_int8(v)
         inputs, options = [q, k, v], dict[str, Any](causal=True)
         if self.options is Options.BIAS:
             inputs.append(torch.randn(heads, queries, keys).to(q))
         if self.options is Options.PACKED:  # one sequence is empty, and one has a single token
             options["offsets"] = torch.tensor([0, 0, keys - 41, keys - 40, keys], device=device)
-        if self.options is Options.ALL:
+        if self.options is Options.ALL and self.storage is Storage.DENSE:
             options["mask"] = (torch.rand(queries, keys) < 0.7).to(device)
         if self.options is Options.ALL and self.job is not Job.STAGES:
             per_head = torch.linspace(0.1, 0.02, heads, device=device)
@@ -145,6 +156,9 @@ class Case:
             pair = (staged_attention, ah.reference.attention)
         if self.options is Options.PACKED:
             pair = (_packed, _masked_by_sequence)
+        if self.storage is not Storage.DENSE:
+            in_pages = partial(paging.attention_in_pages, int8=self.storage is Storage.INT8_PAGES)
+            pair = (in_pages, ah.reference.attention)
         functions: list[_accuracy.Function] = [partial(f, **options) for f in pair]
         return list(map(_accuracy.seeded, functions)) if "dropout_p" in options else functions
 
@@ -158,7 +172,8 @@ def _with_gradients(attend: _accuracy.Function, grad: Tensor, *inputs: Tensor) -
 
 
 def _statistics(q: Tensor, k: Tensor, _v: Tensor, **options: Any) -> tuple[Any, ...]:
-    return ah.head_stats(q, k, **options)
+    stats = ah.head_stats(q, k, stats=spec.STATISTICS, **options)
+    return tuple(spec.stats_by_name(stats).values())
 
 
 def _packed(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, causal: bool) -> Tensor:
@@ -204,6 +219,8 @@ def cases_of(family: str) -> Iterator[Case]:
         for job, own in itertools.product(jobs, _DTYPES):
             yield Case(job, own, 264 if job is Job.TRAINING else dim)
             yield Case(job, own, dim + 1, Options.ALL, column_major=True)
+    if Job.DECODING in jobs:
+        yield from _paged_cases(on_tensor_cores=family in _TENSOR_CORE_JOBS)
     if Job.TRAINING in jobs:
         yield Case(Job.TRAINING, dtype, dim, Options.BIAS)
         yield Case(Job.TRAINING, dtype, dim, Options.PACKED)
@@ -211,3 +228,15 @@ def cases_of(family: str) -> Iterator[Case]:
     for launch, job in itertools.product((launches.on_a_side_stream, launches.in_a_graph), jobs):
         options = Options.NONE if job is Job.STAGES else Options.CACHE
         yield Case(job, dtype, dim, options, launch=launch)
+        if job is Job.DECODING:
+            yield Case(job, dtype, dim, options, launch=launch, storage=Storage.PAGES)
+
+
+def _paged_cases(on_tensor_cores: bool) -> Iterator[Case]:
+    shapes = [(dtype, 41) for dtype in _DTYPES]
+    if on_tensor_cores:
+        shapes = [*itertools.product(_HALF_DTYPES, (48, 128, 208))]
+        shapes += [(torch.float32, 48), (torch.float32, 128)]
+    for dtype, dim in shapes:
+        yield Case(Job.DECODING, dtype, dim, Options.CACHE, storage=Storage.PAGES)
+        yield Case(Job.DECODING, dtype, dim, Options.ALL, storage=Storage.INT8_PAGES)

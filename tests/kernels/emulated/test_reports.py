@@ -52,7 +52,7 @@ def run(body, target="sm_75", **launch):
         ("cp.async.ca.shared.global [at], [to], 4; ld.shared.b32 x, [at];", "missing wait"),
         ("mbarrier.arrive.shared.b64 _, [tile];", "not initialized"),
         ("wgmma.fence.sync.aligned; setmaxnreg.dec.sync.aligned.u32 24;", "whole warpgroup"),
-        ("popc.b32 x, thread;", "unknown instruction"),
+        ("brev.b32 x, thread;", "unknown instruction"),
         ("add.sat.s32 x, thread, 1;", "unknown instruction"),
     ],
 )
@@ -69,8 +69,8 @@ def test_a_report_names_the_very_block_and_thread():
 
 
 def test_an_unknown_instruction_is_refused_even_where_no_thread_goes():
-    with pytest.raises(RuntimeError, match=f"unknown instruction\n.*line {BODY_LINE}: popc"):
-        run("ret; popc.b32 x, thread;")
+    with pytest.raises(RuntimeError, match=f"unknown instruction\n.*line {BODY_LINE}: brev"):
+        run("ret; brev.b32 x, thread;")
 
 
 @pytest.mark.parametrize("order", emulator.ORDERS)

@@ -7,6 +7,7 @@ import torch
 
 import attnhead_ext as ah
 import emulator
+import pages
 from attnhead_ext._accuracy import value_and_gradients
 from machine_code import short_name
 
@@ -82,3 +83,21 @@ def test_decoding_splits_the_keys_and_reads_the_used_cache_once(dtype):
     used = 2 * 2048 * 128 * dtype.itemsize
     # The rest is the queries and the splits' sums, and on the staged kernels the scores.
     assert used < sum(launch.global_bytes for launch in readers) < 2 * used
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("int8", [False, True], ids=["plain", "int8"])
+def test_each_used_byte_of_the_pages_is_read_once(dtype, int8):
+    q, (k, v) = torch.randn(1, 8, 1, 128, dtype=dtype), torch.randn(2, 1, 2, 4096, 128, dtype=dtype)
+    paged = pages.scatter(k, v, [[4096, 4096]], int8=int8).arguments
+
+    def bytes_moved(*lengths):
+        with emulator.emulating(80), emulator.counting() as launches:
+            ah.attention_paged(q, **paged | {"kv_lengths": torch.tensor([lengths])})
+        return sum(x.global_bytes for x in launches if short_name(x.kernel) == "decode")
+
+    # The queries and the splits' sums cost the same at any length, and so cancel.
+    for_each_token = (bytes_moved(4096, 3001) - bytes_moved(1000, 77)) / (7097 - 1077)
+    stored = 2 * (128 + 4 if int8 else 128 * dtype.itemsize)
+    # Each look at the table counts as a sector of 32 bytes, which a page's 16 tokens share.
+    assert stored <= for_each_token < stored + 4 * 32 / 16
