@@ -42,10 +42,17 @@ def in_pages(cache: Tensor, layout: Layout) -> dict[str, Any]:
         pages, table = pages[:, order], order.argsort()
     table, scales = table.int().view(BATCH, KV_HEADS, -1), {}
     if layout.in_int8:
-        scales = {name: pages.new_ones(pages.shape[1:3]).float() for name in ("k_scales", "v_scales")}
+        scales = {
+            name: pages.new_ones(pages.shape[1:3]).float() for name in ("k_scales", "v_scales")
+        }
         pages = pages.to(torch.int8)
     lengths = table.new_full(table.shape[:2], cache.shape[3])
-    return {"k_pages": pages[0], "v_pages": pages[1], "page_table": table, "kv_lengths": lengths} | scales
+    return {
+        "k_pages": pages[0],
+        "v_pages": pages[1],
+        "page_table": table,
+        "kv_lengths": lengths,
+    } | scales
 
 
 def checked_calls(q: Tensor, cache: Tensor) -> list[Callable[[], object]]:

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import models
+
 ROOT = Path(__file__).resolve().parents[2]
 
 
@@ -47,3 +49,11 @@ def test_an_induction_head_forms(tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     assert float(scores[0]) < 0.1
     assert float(scores[-1]) > 0.5
+
+
+@pytest.mark.slow
+def test_a_long_document_is_remembered():
+    models.tokenizer(models.SMOLLM2)  # which skips the test without a network
+    cook, safe = run("examples/long_document.py").splitlines()[-2:]
+    assert "Ingrid" in cook
+    assert "teapot" in safe
