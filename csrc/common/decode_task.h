@@ -11,8 +11,8 @@ constexpr int kDecodeRows = 64, kDecodeKeys = 64;
 // splits-th tile of its keys. So the splits are even, whatever the length, window or mask.
 struct DecodeTask {
   int split, kv_head, first_head;
-  Range
-      rows;  // of the group: head by head, and in each query by query. A small group's may be empty
+  // Of the group: head by head, and in each query by query. A small group's may be empty.
+  Range rows;
   Range queries;  // those that any of the rows is
   int64_t batch;
 
