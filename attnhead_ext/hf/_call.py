@@ -37,6 +37,8 @@ class Call:
     sinks: Tensor | None
     bias: Tensor | None
     kv_of_head: list[int] | None  # where pruning has left groups of different sizes
+    # Dropout's, drawn once. A hook that drew more would leave a checkpoint's two runs out of step.
+    seeds: Tensor | None
 
     def problem(self, may_pack: bool = True) -> Problem:
         return spec.with_even_groups(self.problem_in_place(may_pack))
@@ -53,14 +55,14 @@ class Call:
         elif visible.offsets is not None:
             mask = spec.both_masks(mask, self._same_sequence(*visible.offsets))
         mask = spec.checked_mask("attention_mask", mask, ("query", q), k.shape[-2])
-        return spec.describe(
+        problem = spec.describe(
             q,
             k,
             v,
             mask,
             causal=visible.causal,
             scale=self.scale,
-            dropout_p=self.dropout_p,
+            dropout_p=self.dropout_p if self.seeds is None else 0.0,
             window=visible.window,
             softcap=self.softcap,
             sinks=self.sinks,
@@ -69,6 +71,11 @@ class Call:
             tokens_first=True,
             group_ends=0 if self.kv_of_head is None else spec.group_ends(self.kv_of_head),
         )
+        if self.seeds is None:
+            self.seeds = problem.seeds
+        elif may_pack or visible.offsets is None:  # packed sequences' seeds do not fit their rows
+            problem = problem._replace(dropout_p=self.dropout_p, seeds=self.seeds)
+        return problem
 
     @property
     def model_window(self) -> int | None:
@@ -174,5 +181,5 @@ def checked(
             )
         visible = replace(visible, offsets=(cu_seq_lens_q, cu_seq_lens_k))
     return Call(
-        q, k, v, visible, scaling, dropout, softcap or None, s_aux, position_bias, kv_of_head
+        q, k, v, visible, scaling, dropout, softcap or None, s_aux, position_bias, kv_of_head, None
     )

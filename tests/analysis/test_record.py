@@ -105,3 +105,21 @@ def test_memory_is_linear_in_tokens():
             model(torch.ones(1, 8000).long())
 
     assert peak_memory(record, torch.device("cpu")) < 8000**2 * 4 / 2  # half of one head's pattern
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_recording_leaves_dropout_as_it_was(checkpoints):
+    model, given = models.small("gpt2").train(), models.batch("right")
+    heads = ah.attach(model)
+    if checkpoints:
+        model.gradient_checkpointing_enable()
+
+    def gradient():
+        torch.manual_seed(0)
+        model.zero_grad()
+        model(**given, use_cache=False).logits.square().sum().backward()
+        return model.transformer.wte.weight.grad
+
+    expected = gradient()
+    with heads.record(patterns=["1.2"]):
+        assert torch.equal(gradient(), expected)
