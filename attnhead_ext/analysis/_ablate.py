@@ -1,4 +1,4 @@
-"""Replacing the outputs of some heads while a model runs."""
+"""Replacing what some heads have at one site, while a model runs."""
 
 import warnings
 from collections.abc import Iterator
@@ -9,27 +9,36 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn.functional import pad
 
 from attnhead_ext.analysis._inputs import Inputs, arguments_for
 from attnhead_ext.analysis._model import Attached
 from attnhead_ext.analysis._names import Names
+from attnhead_ext.analysis._positions import Chooser, Positions, tokens_at
 from attnhead_ext.analysis._runs import Caller, Run, Visit
 from attnhead_ext.hf import is_prefilling_in_chunks
-from attnhead_ext.hooks import Edit, Queries
-from attnhead_ext.spec import select
+from attnhead_ext.hooks import Call, Edit, Queries, sites
 
 _MODES = ("zero", "mean", "patch")
 
 
 class _Stored(NamedTuple):
-    outputs: Tensor  # [chosen, dim] for means, or [batch, tokens] of those
+    values: Tensor  # [chosen, dim] for means, or [batch, tokens] of those
     first: int  # the position of the first token that they are of
 
 
 class Ablation:
-    """Called at each visit of a layer, it says how to replace the chosen heads' outputs."""
+    """Called at each visit of a layer, it says how to replace the chosen heads' values."""
 
-    def __init__(self, attached: Attached, names: Names, mode: str, source: Inputs | None) -> None:
+    def __init__(
+        self,
+        attached: Attached,
+        names: Names,
+        mode: str,
+        source: Inputs | None,
+        site: str,
+        positions: Positions | None,
+    ) -> None:
         if mode not in _MODES:
             raise ValueError(f"mode is {mode!r}, and must be one of {', '.join(_MODES)}")
         if mode == "patch" and source is None:
@@ -37,6 +46,7 @@ class Ablation:
         if mode == "zero" and source is not None:
             raise ValueError("mode 'zero' takes no source")
         self._chosen, self._mode = attached.by_layer(names), mode
+        self._site, self._chooser = sites.checked_site(site), Chooser(positions)
         self._has_source, self._has_run = source is not None, [False] * len(attached.sites)
         self._sources: dict[int, list[_Stored]] = {index: [] for index in self._chosen}  # by depth
         self._prompts: dict[tuple[Caller, int, int], _Stored] = {}  # by layer and depth too
@@ -48,7 +58,8 @@ class Ablation:
     def applied_to(self, attached: Attached) -> Iterator[None]:
         if self._heads != [layer.heads for layer in attached.layers]:
             raise RuntimeError("the model's heads have changed since this call of ablate")
-        with attached.hooked(self, after_run=self._require_as_many_calls):
+        stage = sites.STAGE_OF[self._site]
+        with attached.hooked(self, after_run=self._require_as_many_calls, stage=stage):
             yield
         if missed := [index for index in self._chosen if not self._has_run[index]]:
             warnings.warn(
@@ -60,18 +71,27 @@ class Ablation:
         if visit.number not in self._chosen:
             return None
         self._has_run[visit.number] = True
-        new = out.new_zeros(()) if self._mode == "zero" else self._replacement(visit, out)
-        return partial(_replaced, self._chosen[visit.number], new)
+        tokens = self._chooser.chosen(visit, self._site)
+        new = out.new_zeros(()) if self._mode == "zero" else self._replacement(visit, out, tokens)
+        return partial(_replaced, self._site, self._chosen[visit.number], tokens, new)
 
-    def _replacement(self, visit: Visit, out: Tensor) -> Tensor:
+    def _replacement(self, visit: Visit, out: Tensor, tokens: Tensor | None) -> Tensor:
         if not self._has_source:
-            return self._mean_of_prompt(visit, out)
-        if visit.depth >= len(self._sources[visit.number]):
-            self._require_as_many_calls(visit.run)
-        stored = self._sources[visit.number][visit.depth]
-        return stored.outputs if self._mode == "mean" else _at_positions(stored, visit.queries())
+            stored = self._mean_of_prompt(visit, out)
+        else:
+            if visit.depth >= len(self._sources[visit.number]):
+                self._require_as_many_calls(visit.run)
+            stored = self._sources[visit.number][visit.depth]
+        if stored.values.ndim == 2:
+            return stored.values
+        own = tokens_at(visit, self._site)
+        if tokens is None and self._site not in sites.KEY_SITES:
+            values = _at_positions(stored, own)
+        else:
+            values = _at_chosen_positions(stored, own, own.real if tokens is None else tokens)
+        return _over_keys_of(visit, values) if self._site == "pattern" else values
 
-    def _mean_of_prompt(self, visit: Visit, out: Tensor) -> Tensor:
+    def _mean_of_prompt(self, visit: Visit, out: Tensor) -> _Stored:
         """Generation keeps it for the tokens that follow."""
         key, first = (visit.run.caller, visit.number, visit.depth), visit.queries().first
         stored = self._prompts.get(key)
@@ -85,23 +105,29 @@ class Ablation:
         if stored is not None and isinstance(first, Tensor):
             # In place, where a captured graph finds it, whichever mode made the tensor.
             with torch.inference_mode():
-                stored.outputs.copy_(self._outputs(visit, out).where(first == 0, stored.outputs))
+                stored.values.copy_(self._values(visit, out).where(first == 0, stored.values))
         elif stored is None or not goes_on:
             start = 0 if isinstance(first, Tensor) else first
-            stored = self._prompts[key] = _Stored(self._outputs(visit, out), start)
-        return stored.outputs
+            stored = self._prompts[key] = _Stored(self._values(visit, out), start)
+        return stored
 
     def _store_source(self, visit: Visit, out: Tensor) -> None:
         if visit.number in self._chosen:
-            first = visit.queries().start if self._mode == "patch" else 0
-            self._sources[visit.number].append(_Stored(self._outputs(visit, out), first))
+            is_by_token = self._mode == "patch" or self._site == "pattern"
+            first = tokens_at(visit, self._site).start if is_by_token else 0
+            self._sources[visit.number].append(_Stored(self._values(visit, out), first))
 
-    def _outputs(self, visit: Visit, out: Tensor) -> Tensor:
+    def _values(self, visit: Visit, out: Tensor) -> Tensor:
         """Of the chosen heads, in the form that is stored."""
-        own = select(out.detach(), 2, self._chosen[visit.number])
+        own = sites.read(visit.call, out, self._site, self._chosen[visit.number]).detach()
+        own = pad(own, (visit.call.first_key, 0)) if self._site == "pattern" else own
         if self._mode == "patch":
-            return own.clone()  # the model may go on to change its output in place
-        real = visit.queries().real
+            return own
+        real = tokens_at(visit, self._site).real
+        if self._site == "pattern":
+            if any((x != x[:1]).any() for x in (real, sites.real_keys(visit.call))):
+                raise ValueError("a mean of patterns needs sequences with the same padding")
+            return own.mean(0, keepdim=True)
         total = own.where(real[..., None, None], 0).sum((0, 1), dtype=torch.float64)
         return (total / real.sum()).to(out.dtype)
 
@@ -114,23 +140,48 @@ class Ablation:
                 )
 
 
-def _replaced(chosen: list[int], new: Tensor, out: Tensor) -> Tensor:
-    heads = out.shape[2]
-    new = new.to(out).expand(*out.shape[:2], len(chosen), out.shape[3])
-    order = [heads + chosen.index(x) if x in chosen else x for x in range(heads)]
-    return select(torch.cat([out, new], 2), 2, order)
+def _replaced(
+    site: str, heads: list[int], tokens: Tensor | None, new: Tensor, call: Call, out: Tensor
+) -> tuple[Call, Tensor]:
+    if tokens is not None:
+        new = new.to(out).where(tokens[..., None, None], sites.read(call, out, site, heads))
+    return sites.written(call, out, site, heads, new)
+
+
+def _over_keys_of(visit: Visit, patterns: Tensor) -> Tensor:
+    """From keys by position to those of the call, which must have all that get a weight."""
+    first, used = visit.call.first_key, visit.call.used_keys()
+    if patterns[..., :first].any() or patterns[..., first + used :].any():
+        raise ValueError("the source's patterns have weights on keys that the input has not")
+    own = patterns[..., first : first + used]
+    return pad(own, (0, visit.call.k.shape[2] - own.shape[3]))
+
+
+def _at_chosen_positions(stored: _Stored, tokens: Queries, chosen: Tensor) -> Tensor:
+    """The source need only have the `chosen`, [batch, tokens]."""
+    source, (batch, count) = stored.values, chosen.shape
+    positions = torch.arange(count, device=chosen.device) + tokens.first - stored.first
+    inside = positions.clamp(0, source.shape[1] - 1)
+    if len(source) not in (1, batch) or (chosen & (inside != positions)).any():
+        raise _not_covered(stored, batch, int(positions[chosen.any(0)].max()) + 1)
+    return source.index_select(1, inside.to(source.device))
+
+
+def _not_covered(stored: _Stored, batch: int, tokens: int) -> ValueError:
+    sequences, own = stored.values.shape[:2]
+    return ValueError(
+        f"the source has {sequences} sequences of {stored.first + own} tokens, which do not cover "
+        f"the input's {batch} of {stored.first + tokens}"
+    )
 
 
 def _at_positions(stored: _Stored, queries: Queries) -> Tensor:
-    """The source's outputs at the queries' positions."""
-    source, first = stored.outputs, queries.first - stored.first
+    """The source's values at the queries' positions."""
+    source, first = stored.values, queries.first - stored.first
     (batch, count), tokens = queries.real.shape, source.shape[1]
     fewest = count if isinstance(first, Tensor) else first + count
     if len(source) not in (1, batch) or not count <= fewest <= tokens:
-        raise ValueError(
-            f"the source has {len(source)} sequences of {stored.first + tokens} tokens, which do "
-            f"not cover the input's {batch} of {stored.first + fewest}"
-        )
+        raise _not_covered(stored, batch, fewest)
     if not isinstance(first, Tensor):
         return source[:, first : first + count]
     # A GPU cannot raise for positions outside the source, so they get NaN.

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from attnhead_ext.analysis._model import Attached
+from attnhead_ext.analysis._norms import centred, gain, read_through, widened
 from attnhead_ext.analysis._tables import HeadTable, head_table
 from attnhead_ext.nn import LowRank
 
@@ -67,7 +67,7 @@ class Circuits:
 
     def _weights(self, index: int) -> list[Tensor]:
         block, family = self._blocks[index], self._family
-        *reading, W_O = map(_widened, block.weights())
+        *reading, W_O = map(widened, block.weights())
         if not self._processed:
             return [x.clone() for x in (*reading, W_O)]
         if family.first_norm is None:
@@ -76,9 +76,9 @@ class Circuits:
             norm = self._base.get_submodule(family.first_norm)
         else:
             norm = self._blocks[index - 1].module.get_submodule(family.norm)
-        if family.out_norm is not None:
-            W_O = W_O * _gain(block.module.get_submodule(family.out_norm))
-        return [*(_read_through(norm, x) for x in reading), _centred(norm, W_O, -1).clone()]
+        if block.out_norm is not None:
+            W_O = W_O * gain(block.out_norm)
+        return [*(read_through(norm, x) for x in reading), centred(norm, W_O, -1).clone()]
 
     def _unembed_then_embed(self) -> Tensor:
         """W_U W_E, [d_model, d_model]."""
@@ -90,29 +90,8 @@ class Circuits:
             )
         W_E = model.get_input_embeddings().weight.detach()
         W_U = model.get_output_embeddings().weight.detach()
-        mean = _widened(W_U.mean(0)) * self._processed  # a shift of all logits changes nothing
+        mean = widened(W_U.mean(0)) * self._processed  # a shift of all logits changes nothing
         pairs = zip(W_U.split(_VOCABULARY_PER_STEP), W_E.split(_VOCABULARY_PER_STEP), strict=True)
-        loop: Any = sum((_widened(u) - mean).T @ e.to(mean) for u, e in pairs)
+        loop: Any = sum((widened(u) - mean).T @ e.to(mean) for u, e in pairs)
         norm = self._base.get_submodule(last_norm)
-        return _centred(norm, _read_through(norm, loop), -1) if self._processed else _widened(loop)
-
-
-def _widened(weight: Tensor) -> Tensor:
-    return weight.to(torch.promote_types(weight.dtype, torch.float32))
-
-
-@torch.no_grad()
-def _gain(norm: Any) -> Tensor:
-    """An RMS norm may store its gain less 1, so it is asked: ones pass through as the gain."""
-    if isinstance(norm, nn.LayerNorm):
-        return _widened(norm.weight.detach())
-    return _widened(norm(torch.full_like(norm.weight, 1024)))  # beside which its epsilon is nothing
-
-
-def _read_through(norm: nn.Module, weight: Tensor) -> Tensor:
-    """`weight` is [..., d_model, outputs]."""
-    return _centred(norm, _gain(norm).to(weight)[:, None] * weight, -2)
-
-
-def _centred(norm: nn.Module, weight: Tensor, dim: int) -> Tensor:
-    return weight - weight.mean(dim, keepdim=True) if isinstance(norm, nn.LayerNorm) else weight
+        return centred(norm, read_through(norm, loop), -1) if self._processed else widened(loop)

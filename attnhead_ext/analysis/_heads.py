@@ -7,11 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnhead_ext.analysis import _ablate, _caches, _compress, _importance, _prune, _scan, _storage
+from attnhead_ext.analysis import (
+    _ablate,
+    _attribution,
+    _caches,
+    _compress,
+    _edges,
+    _effects,
+    _importance,
+    _plots,
+    _prune,
+    _scan,
+    _storage,
+)
 from attnhead_ext.analysis._circuits import Circuits
+from attnhead_ext.analysis._comparison import Metric
 from attnhead_ext.analysis._inputs import Inputs
 from attnhead_ext.analysis._model import Attached
 from attnhead_ext.analysis._names import Names
+from attnhead_ext.analysis._positions import Positions
 from attnhead_ext.analysis._record import Recording
 from attnhead_ext.analysis._runs import is_users
 from attnhead_ext.analysis._tables import HeadTable, Scores
@@ -77,14 +91,16 @@ class Heads:
         *,
         stats: Iterable[str] | None = None,
         targets: Tensor | None = None,
+        activations: Names = (),
     ) -> Iterator[Recording]:
         """Records every head's statistics, and these heads' patterns, while the model runs.
 
         Args:
             stats: as in `head_stats`.
             targets: [tokens] or [batch, tokens]: a key's position for each token, or -1.
+            activations: the heads whose q, k, v and output are recorded too.
         """
-        recording = Recording(self._attached, patterns, stats, targets)
+        recording = Recording(self._attached, patterns, stats, targets, activations)
         with self._attached.hooked(recording._hook, is_users):
             yield recording
 
@@ -104,16 +120,83 @@ class Heads:
         return _scan.scan(self._attached, sequences, length, seed, start_token)
 
     def ablate(
-        self, names: Names, mode: str = "zero", *, source: Inputs | None = None
+        self,
+        names: Names,
+        mode: str = "zero",
+        *,
+        source: Inputs | None = None,
+        site: str = "out",
+        positions: Positions | None = None,
     ) -> AbstractContextManager[None]:
-        """Replaces these heads' outputs inside a `with` block.
+        """Replaces these heads' outputs, or another site of theirs, inside a `with` block.
 
         Args:
             mode: "zero"; "mean" for their mean over the tokens of `source`, or else of each input;
-                or "patch" for their outputs on `source`, token by token.
+                or "patch" for their values on `source`, token by token.
             source: an input for the model, as a tensor, a tuple or a dict.
+            site: "q", "k", "v", "pattern" or "out".
+            positions: a list or a slice of indices among each example's real tokens, or a boolean
+                [batch, tokens]. They are of keys for "k" and "v". The default is all.
         """
-        return _ablate.Ablation(self._attached, names, mode, source).applied_to(self._attached)
+        ablation = _ablate.Ablation(self._attached, names, mode, source, site, positions)
+        return ablation.applied_to(self._attached)
+
+    def effects(
+        self,
+        inputs: Inputs,
+        source: Inputs,
+        metric: Metric,
+        *,
+        site: str = "out",
+        positions: Positions | None = None,
+        method: str = "exact",
+        into: _effects.Into | None = None,
+        steps: int | None = None,
+    ) -> HeadTable:
+        """For each head, the metric's mean change on `inputs` when its site is that on `source`.
+
+        Args:
+            metric: `metric(outputs, inputs)` gives one number for each example.
+            site: as in `ablate`, and so are `positions`.
+            method: "exact"; "gradient" for the first-order estimate; or "integrated", which
+                averages the gradient over `steps` points between the two. The default is 8.
+            into: `(names, site)` or "logits": only the paths that reach those through no other head.
+        """
+        return _effects.effects(
+            self._attached, inputs, source, metric, site, positions, method, into, steps
+        )
+
+    def edges(
+        self,
+        inputs: Inputs,
+        source: Inputs,
+        metric: Metric,
+        *,
+        method: str = "gradient",
+        steps: int | None = None,
+    ) -> Any:
+        """A DataFrame of `sender`, `receiver`, `site` and `effect`, with the largest first.
+
+        Each is the estimated effect of the sender's output on `source`, when only that site of the
+        receiver reads it, through no MLP. `method` is "gradient" or "integrated".
+        """
+        return _edges.edges(self._attached, inputs, source, metric, method, steps)
+
+    def plot_edges(self, edges: Any, count: int = 20, *, ax: Any = None) -> Any:
+        """Draws the strongest of these `edges` as a graph, and returns the matplotlib axes."""
+        return _plots.plot_edges(edges, count, ax)
+
+    def logit_attribution(
+        self,
+        inputs: Inputs,
+        tokens: _attribution.Tokens,
+        against: _attribution.Tokens | None = None,
+    ) -> HeadTable:
+        """The mean of what each head adds directly to the logit of `tokens`, less `against`'s.
+
+        Those have an id for each example, and the logits are at its last real token.
+        """
+        return _attribution.logit_attribution(self._attached, inputs, tokens, against)
 
     def random(self, count: int, *, exclude: Names = (), seed: int = 0) -> list[str]:
         """The names of random heads, as a control for `ablate` or `prune`."""

@@ -1,12 +1,13 @@
 """How much the loss leans on each head: the gate gradient of Michel et al. 2019."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from attnhead_ext.analysis._gates import Gate, gradients, new_gate
 from attnhead_ext.analysis._inputs import (
     Arguments,
     Inputs,
@@ -29,9 +30,9 @@ def importance(
     totals: dict[int, Tensor] = {}
     examples = 0
     for batch in [batches] if isinstance(batches, Tensor | Mapping) else batches:
-        count, gradients = _gate_gradients(attached, batch, loss)
+        count, by_layer = _gate_gradients(attached, batch, loss)
         examples += count
-        for index, gradient in gradients.items():
+        for index, gradient in by_layer.items():
             totals[index] = totals.get(index, 0) + gradient.abs().sum(0)
     if not examples:
         raise ValueError("batches has no examples")
@@ -46,27 +47,19 @@ def importance(
     )
 
 
-class _Gate(NamedTuple):
-    layer: int
-    ones: Tensor  # [rows, queries, heads]
-    is_in_graph: bool  # not under no_grad, as in the forward pass of a reentrant checkpoint
-
-
 class _Gates:
     """The hook. Every token gets a gate of its own, since a row may pack several examples."""
 
     def __init__(self, positions: Tensor | None) -> None:
-        self.all: list[_Gate] = []
+        self.all: list[Gate] = []  # each [rows, queries, heads]
         self.packing: Tensor | None = None  # [rows, queries]: the example that each token is of
         self._positions = positions
 
     def __call__(self, visit: Visit, out: Tensor) -> Edit:
         if not self.all:
             self.packing = _packing(visit, self._positions)
-        dtype = torch.promote_types(out.dtype, torch.float32)
-        ones = out.new_ones(out.shape[:3], dtype=dtype, requires_grad=True)
-        self.all.append(_Gate(visit.number, ones, torch.is_grad_enabled()))
-        return lambda out: (out * ones[..., None]).to(out.dtype)
+        self.all.append(gate := new_gate(visit.number, out, out.shape[:3], 1))
+        return lambda call, out: (call, (out * gate.leaf[..., None]).to(out.dtype))
 
 
 def _gate_gradients(
@@ -140,13 +133,11 @@ def _sums(per_token: Tensor, packing: Tensor) -> Tensor:
 
 
 def _count_examples(losses: Tensor, gates: _Gates, arguments: Arguments) -> int:
-    rows = len(gates.all[0].ones)
+    rows = len(gates.all[0].leaf)
     examples = rows if gates.packing is None else int(gates.packing.max()) + 1
-    inputs = [x for x in arguments.tensors() if x.ndim]
     if losses.numel() in (examples, rows):
         return examples
-    if gates.packing is None and inputs and not any(rows in x.shape[:2] for x in inputs):
-        examples = len(inputs[0])  # each has several rows, such as the windows of an image
+    examples = arguments.examples(rows) if gates.packing is None else examples
     if losses.numel() != examples:
         raise ValueError(
             f"loss returned shape {list(losses.shape)}, and must return one number for each of "
@@ -157,36 +148,12 @@ def _count_examples(losses: Tensor, gates: _Gates, arguments: Arguments) -> int:
 
 def _by_example(model: nn.Module, losses: Tensor, gates: _Gates, examples: int) -> list[Tensor]:
     """[examples, heads] for each gate. That takes one backward pass if rows show the examples."""
-    shapes, packing = {gate.ones.shape[:2] for gate in gates.all}, gates.packing
+    shapes, packing = {gate.leaf.shape[:2] for gate in gates.all}, gates.packing
     if packing is not None and shapes == {packing.shape}:
-        return [_sums(x, packing) for x in _gradients(model, losses.sum(), gates.all, False)]
+        return [_sums(x, packing) for x in gradients(model, losses.sum(), gates.all, False)]
     if packing is None and all(rows == examples for rows, _ in shapes):
-        return [x.sum(1) for x in _gradients(model, losses.sum(), gates.all, False)]
+        return [x.sum(1) for x in gradients(model, losses.sum(), gates.all, False)]
     if len(losses) != examples:
         raise ValueError(f"loss must return one number for each of the {examples} examples")
-    each = [[x.sum((0, 1)) for x in _gradients(model, loss, gates.all, True)] for loss in losses]
+    each = [[x.sum((0, 1)) for x in gradients(model, loss, gates.all, True)] for loss in losses]
     return [torch.stack(parts) for parts in zip(*each, strict=True)]
-
-
-def _gradients(
-    model: nn.Module, loss: Tensor, gates: list[_Gate], keep_graph: bool
-) -> list[Tensor]:
-    if all(gate.is_in_graph for gate in gates):
-        ones = [gate.ones for gate in gates]
-        return list(
-            torch.autograd.grad(loss, ones, retain_graph=keep_graph, materialize_grads=True)
-        )
-    # A reentrant checkpoint allows only a whole backward pass, which also reaches the weights.
-    before = [(x, x.grad) for x in model.parameters()]
-    for x in (*model.parameters(), *(gate.ones for gate in gates)):
-        x.grad = None
-    try:
-        if loss.requires_grad:
-            loss.backward(retain_graph=keep_graph)
-    finally:
-        for x, gradient in before:
-            x.grad = gradient
-    for gate in gates:
-        if gate.ones.grad is None and not gate.is_in_graph:
-            raise RuntimeError(f"the model runs layer {gate.layer} without gradients")
-    return [torch.zeros_like(x.ones) if x.ones.grad is None else x.ones.grad for x in gates]

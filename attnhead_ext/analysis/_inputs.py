@@ -27,6 +27,12 @@ class Arguments(NamedTuple):
     def tensors(self) -> list[Tensor]:
         return [x for x in torch_internals.leaves(self[:2]) if isinstance(x, Tensor)]
 
+    def examples(self, rows: int) -> int:
+        """How many there are, given attention's batch. Each may have several of its rows, such as
+        the windows of an image."""
+        inputs = [x for x in self.tensors() if x.ndim]
+        return rows if not inputs or any(rows in x.shape[:2] for x in inputs) else len(inputs[0])
+
     def with_tensors(self, change: Callable[[Tensor], Tensor]) -> "Arguments":
         """Changes those of `tensors()`, in their order."""
         positional, named = torch_internals.map_only(Tensor, change, self[:2])

@@ -1,6 +1,7 @@
 """Following a model's runs for the length of a `with` block."""
 
 import threading
+from bisect import insort
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -55,10 +56,10 @@ class Listener:
         self._is_open = False
 
     @contextmanager
-    def listening(self, boundary: "Boundary") -> Iterator[None]:
-        hooks = [partial(self._on_call, number) for number in range(len(self._layers))]
+    def listening(self, boundary: "Boundary", stage: int) -> Iterator[None]:
+        hooks = [(stage, partial(self._on_call, number)) for number in range(len(self._layers))]
         for layer, hook in zip(self._layers, hooks, strict=True):
-            layer.hooks.append(hook)
+            insort(layer.hooks, hook, key=lambda x: x[0])
         boundary.listeners.append(self)
         self._is_open = True
         try:

@@ -1,7 +1,7 @@
 """An attached model: the names of its heads, and running it with hooks."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ from attnhead_ext.analysis._finding import evaluating
 from attnhead_ext.analysis._inputs import Arguments, has_transformers_interface
 from attnhead_ext.analysis._listener import Listener, hidden
 from attnhead_ext.analysis._names import Names, parse_name
-from attnhead_ext.analysis._runs import Caller, Hook, Run
+from attnhead_ext.analysis._runs import Caller, Hook, Run, Staged
 from attnhead_ext.analysis._tables import Grid, grid_of
+from attnhead_ext.hooks import sites
 
 
 class Attached(Attachment):
@@ -64,6 +65,16 @@ class Attached(Attachment):
         family = hf.family_of(self.model, layers.values(), task)
         return [hf.Block(self.model, family, *item) for item in layers.items()]
 
+    def block_modules(self) -> list[torch.nn.Module]:
+        """Each layer's, or none unless the model is of a family that we know."""
+        layers = self.models.layers
+        if not hf.is_transformers_model(self.model) or len(layers) != len(self.sites):
+            return []
+        return hf.block_modules(self.model, layers)
+
+    def is_being_edited(self) -> bool:
+        return any(stage < sites.LAST_STAGE for x in self.layers for stage, _ in x.hooks)
+
     def require_our_back_end(self) -> None:
         self.require_same_layers()
         if not self.models.are_on_our_back_end():
@@ -74,16 +85,20 @@ class Attached(Attachment):
         hook: Hook,
         hears: Callable[[Caller], bool] = lambda _: True,
         after_run: Callable[[Run], None] | None = None,
+        stage: int = sites.LAST_STAGE,
     ) -> AbstractContextManager[None]:
         self.require_our_back_end()
         return Listener(hook, self.model, self.layers, self.models, hears, after_run).listening(
-            self.boundary
+            self.boundary, stage
         )
 
     @contextmanager
-    def hidden_runs(self, hook: Hook) -> Iterator[None]:
+    def hidden_runs(self, *hooks: Hook | Staged) -> Iterator[None]:
         """For our own runs: in eval mode, and unseen by recordings. Ablations still apply."""
-        with evaluating(self.model), hidden() as caller, self.hooked(hook, lambda x: x == caller):
+        with evaluating(self.model), hidden() as caller, ExitStack() as stack:
+            for x in hooks:
+                hook, stage = x if isinstance(x, Staged) else (x, sites.LAST_STAGE)
+                stack.enter_context(self.hooked(hook, lambda own: own == caller, stage=stage))
             yield
 
     def observe(

@@ -1,4 +1,4 @@
-"""Recording statistics and patterns while a model runs."""
+"""Recording statistics, patterns and activations while a model runs."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -13,8 +13,7 @@ from attnhead_ext.analysis._names import Names
 from attnhead_ext.analysis._runs import Caller, Visit
 from attnhead_ext.analysis._tables import Scores
 from attnhead_ext.analysis._track import Step, Track
-from attnhead_ext.autograd import chosen_pattern
-from attnhead_ext.hooks import Queries
+from attnhead_ext.hooks import Queries, sites
 from attnhead_ext.spec import (
     KEY_STATISTICS,
     HeadStats,
@@ -25,6 +24,7 @@ from attnhead_ext.spec import (
 )
 
 _SUMMARISED = ("entropy", "max_logit", "target_mass")
+_RECORDED_SITES = (*sites.INPUT_SITES, "out")
 _Step = Step  # its name in models that the first release pickled inside `record`
 
 
@@ -54,6 +54,7 @@ class Recording:
         patterns: Names,
         stats: Iterable[str] | None,
         targets: Tensor | None,
+        activations: Names = (),
     ) -> None:
         if targets is not None:
             targets = checked_integers("targets", targets, targets).long()
@@ -67,6 +68,9 @@ class Recording:
         self._targets, self._wanted = targets, wanted_statistics(stats, targets is not None)
         self._layers = [(layer, layer.heads) for layer in attached.layers]
         self._tracks: dict[tuple[int, int], Track] = {}  # by layer and depth
+        self._activations = attached.by_layer(activations)
+        # K and V of cross-attention, which are not at the queries' positions.
+        self._across: dict[tuple[int, int], dict[str, Tensor]] = {}
         self._depths: dict[int, int] = {}  # how many each layer had in its latest run
         self._summarised = [name for name in _SUMMARISED if name in self._wanted]
         # By statistic and layer. Each thread has its own, so that none loses another's.
@@ -111,11 +115,21 @@ class Recording:
             raise ValueError(f"the pattern of {name} was not recorded: list it in `patterns`")
         return self._track(index, call).pattern(self._patterns[index].index(place))
 
+    def activation(self, name: str, site: str = "out", *, call: int = -1) -> Tensor:
+        """[batch, tokens, dim]: a head's "q", "k", "v" or "out", as the kernel meets it."""
+        index, place = self._unchanged().locate(name)
+        sites.checked_site(site, _RECORDED_SITES)
+        if place not in self._activations.get(index, ()):
+            raise ValueError(f"{name} was not recorded: list it in `activations`")
+        track, place = self._track(index, call), self._activations[index].index(place)
+        across = self._across.get((index, call % self._depths[index]), {})
+        return across[site][:, :, place] if site in across else track.activation(site, place)
+
     def __repr__(self) -> str:
         return repr(self.summary()) if self._tracks else "A recording with nothing in it yet"
 
     @torch.no_grad()
-    def _hook(self, visit: Visit, _: Tensor) -> None:
+    def _hook(self, visit: Visit, out: Tensor) -> None:
         index, call, queries = visit.number, visit.call, visit.queries()
         queries = Queries(queries.start, queries.real)
         targets, used = self._targets_of(queries), call.used_keys()
@@ -125,11 +139,13 @@ class Recording:
                 found[name] = per_key[..., :used].clone()
         patterns = None
         if index in self._patterns:
-            patterns = chosen_pattern(call.problem(may_pack=False), self._patterns[index])
+            patterns = sites.patterns_of(call, self._patterns[index])
             patterns = patterns[..., :used].masked_fill_(~queries.real[:, None, :, None], 0)
 
         stats = stats_from(found)
-        step = Step(queries, slice(call.first_key, call.first_key + used), stats, patterns)
+        activations = self._read(visit, out, queries) if index in self._activations else {}
+        keys = slice(call.first_key, call.first_key + used)
+        step = Step(queries, keys, stats, patterns, activations)
         self._tracks.setdefault((index, visit.depth), Track()).add(step)
         self._depths[index] = visit.depth + 1
         for name in self._summarised if queries.real.numel() else ():
@@ -143,6 +159,16 @@ class Recording:
                 counts.sum((0, 2)),
                 values.where(counts, -torch.inf).amax((0, 2)),
             ).merged(self._totals.get(key))
+
+    def _read(self, visit: Visit, out: Tensor, queries: Queries) -> dict[str, Tensor]:
+        heads, first = self._activations[visit.number], queries.start - visit.call.first_key
+        found = {site: sites.read(visit.call, out, site, heads) for site in _RECORDED_SITES}
+        if visit.is_self_attention():
+            return found | {
+                x: found[x].narrow(1, first, out.shape[1]).clone() for x in sites.KEY_SITES
+            }
+        self._across[visit.number, visit.depth] = {x: found.pop(x) for x in sites.KEY_SITES}
+        return found
 
     def _targets_of(self, queries: Queries) -> Tensor | None:
         if self._targets is None:

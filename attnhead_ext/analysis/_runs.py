@@ -89,3 +89,10 @@ class Visit(NamedTuple):
 
 
 Hook = Callable[[Visit, Tensor], Edit | None]  # also gets the heads' outputs
+
+
+class Staged(NamedTuple):
+    """A hook that changes a site, and so runs before those that only look."""
+
+    hook: Hook
+    stage: int

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from attnhead_ext._extras import require
 from attnhead_ext.analysis._names import parse_name
+from attnhead_ext.analysis._plots import plot_table
 from attnhead_ext.autograd import torch_internals
 from attnhead_ext.hooks import Kind, Layer
 
@@ -56,7 +57,11 @@ class HeadTable(Tensor):
 
     def to_pandas(self) -> Any:
         """A DataFrame with a row for each layer and a column for each head."""
-        return _pandas().DataFrame(self.tolist()).rename_axis(index="layer", columns="head")
+        return import_pandas().DataFrame(self.tolist()).rename_axis(index="layer", columns="head")
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draws a map, on these matplotlib axes or on new ones, and returns the axes."""
+        return plot_table(self.as_subclass(Tensor), self.title, ax)
 
     def __getitem__(self, index: Any) -> Tensor:
         return super().__getitem__(parse_name(index) if isinstance(index, str) else index)
@@ -109,7 +114,7 @@ class Scores(Mapping[str, HeadTable]):
         If the layers are of several kinds, a last column has those.
         """
         kind = ["kind"] * any(map(_has_several_kinds, self.values()))
-        return _pandas().DataFrame(_rows(self), columns=["layer", "head", *self, *kind])
+        return import_pandas().DataFrame(_rows(self), columns=["layer", "head", *self, *kind])
 
     def __getitem__(self, name: str) -> HeadTable:
         return self._tables[name]
@@ -182,7 +187,7 @@ def _warn_of_nan(tables: list[HeadTable]) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
-def _pandas() -> Any:
+def import_pandas() -> Any:
     require("hf", "pandas")
     import pandas
 

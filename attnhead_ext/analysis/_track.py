@@ -24,6 +24,7 @@ class Step:
     keys: slice
     stats: HeadStats
     patterns: Tensor | None
+    activations: Mapping[str, Tensor]  # by site, each [batch, queries, chosen heads, dim]
 
 
 class Track:
@@ -72,6 +73,13 @@ class Track:
         for step, part in zip(self._steps, parts, strict=True):
             pattern[:, step.queries.positions] = pad(part, (step.keys.start, keys - step.keys.stop))
         return pattern[:, : last.queries.positions.stop, : last.keys.stop]
+
+    def activation(self, site: str, place: int) -> Tensor:
+        parts = [step.activations[site][:, :, place] for step in self._steps]
+        joined = parts[0].new_full((len(parts[0]), self._tokens(), parts[0].shape[2]), torch.nan)
+        for step, part in zip(self._steps, parts, strict=True):
+            joined[:, step.queries.positions] = part
+        return joined[:, : self._steps[-1].queries.positions.stop]
 
     def _tokens(self) -> int:
         return max(int(step.queries.positions.stop) for step in self._steps)

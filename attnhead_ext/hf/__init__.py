@@ -8,6 +8,7 @@ from attnhead_ext.hf._cache_plan import name_of_cache_argument as name_of_cache_
 from attnhead_ext.hf._cache_plan import new_cache as new_cache
 from attnhead_ext.hf._cache_plan import new_dense_cache as new_dense_cache
 from attnhead_ext.hf._families import Block as Block
+from attnhead_ext.hf._families import block_modules as block_modules
 from attnhead_ext.hf._families import family_of as family_of
 from attnhead_ext.hf._families import is_transposed as is_transposed
 from attnhead_ext.hf._layer import ATTRIBUTE as ATTRIBUTE

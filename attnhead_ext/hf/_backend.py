@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from attnhead_ext import autograd
+from attnhead_ext import autograd, hooks
 from attnhead_ext.hf import _call, _mask, _paged_call
 from attnhead_ext.hf._cache_layer import NewTokens
 from attnhead_ext.hf._layer import ATTRIBUTE, BACKEND, Layer
@@ -37,7 +37,7 @@ def attention(
         return _of_no_heads(query, value, key.shape[-2], shows_patterns)
     call = _call.checked(module, query, key, value, *others, **options)
     out, patterns = _run(call, shows_patterns)
-    return out if layer is None else layer.edited(call, out, module), patterns
+    return (out, patterns) if layer is None else _edited(layer, module, call, out, patterns)
 
 
 @autograd.torch_internals.not_compiled
@@ -65,10 +65,20 @@ def _with_our_cache(
         watched = _paged_call.PagedCall.of(call, cache)
         if shows_patterns:
             patterns = autograd.chosen_pattern(watched.problem(), None).detach()
-        out = out if layer is None else layer.edited(watched, out, module)
+        if layer is not None:
+            out, patterns = _edited(layer, module, watched, out, patterns)
     cache.drop_unseen()
     if key.shape[-2] > 1:
         cache.trim()
+    return out, patterns
+
+
+def _edited(
+    layer: Layer, module: nn.Module, call: _call.Call, out: Tensor, patterns: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    edited, out = layer.edited(call, out, module)
+    if patterns is not None and isinstance(edited, hooks.sites.EditedCall):
+        patterns = hooks.sites.patterns_of(edited, range(out.shape[2]))
     return out, patterns
 
 

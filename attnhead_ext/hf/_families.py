@@ -1,6 +1,6 @@
 """Where each family of models keeps its heads' weights."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,8 +19,12 @@ class Family:
     norm: str  # before attention; or with `first_norm`, the block's last, which the next one reads
     last_norm: str | None = None
     first_norm: str | None = None
-    out_norm: str | None = None
+    middle_norm: str | None = None  # with `first_norm`: on the residual stream, after attention
+    out_norm: str | None = None  # on attention's output alone
     rotary: bool = False
+
+    def block_at(self, model: nn.Module, attention: str) -> nn.Module:
+        return model.get_submodule(attention.removesuffix(f".{self.attention}"))
 
 
 def _inside(module: str, *names: str) -> tuple[str, ...]:
@@ -34,6 +38,7 @@ _BERT = Family(
     "attention.output.dense",
     "output.LayerNorm",
     first_norm="embeddings.LayerNorm",
+    middle_norm="attention.output.LayerNorm",
 )
 _DISTILBERT = Family(
     "attention",
@@ -41,9 +46,12 @@ _DISTILBERT = Family(
     "attention.out_lin",
     "output_layer_norm",
     first_norm="embeddings.LayerNorm",
+    middle_norm="sa_layer_norm",
 )
 _QKV = ("q_proj", "k_proj", "v_proj")
-_VIT = Family("attention", _inside("attention", *_QKV), "attention.o_proj", "layernorm_before")
+_VIT = Family(
+    "attention", _inside("attention", *_QKV), "attention.o_proj", "layernorm_before", "layernorm"
+)
 _LLAMA_PATHS = ("self_attn", _inside("self_attn", *_QKV), "self_attn.o_proj", "input_layernorm")
 _LLAMA = Family(*_LLAMA_PATHS, "norm", rotary=True)
 _GEMMA2 = Family(*_LLAMA_PATHS, "norm", out_norm="post_attention_layernorm", rotary=True)
@@ -57,6 +65,14 @@ _FAMILIES = {
     **dict.fromkeys(_LLAMA_KIND, _LLAMA),
     "gemma2": _GEMMA2,
 }
+
+
+def block_modules(model: Any, layers: Mapping[str, Layer]) -> list[nn.Module]:
+    """Those around these attention modules, or none if the family is unknown."""
+    family = _FAMILIES.get(model.config.model_type)
+    if family is None or any(layer.kind == "cross" for layer in layers.values()):
+        return []
+    return [family.block_at(model, path) for path in layers]
 
 
 def family_of(model: Any, layers: Iterable[Layer], task: str) -> Family:
@@ -76,7 +92,7 @@ class Block:
 
     def __init__(self, model: Any, family: Family, path: str, layer: Layer) -> None:
         self.family, self.layer = family, layer
-        self.module = model.get_submodule(path.removesuffix(f".{family.attention}"))
+        self.module = family.block_at(model, path)
         self.attention = model.get_submodule(path)
         self.d_head: int = (
             getattr(self.attention, "head_dim", None) or self.attention.attention_head_size
@@ -101,7 +117,24 @@ class Block:
         q, k, v = (x.view(len(x), -1, self.d_head).transpose(0, 1) for x in reading)
         kv_heads = self.kv_heads(self.layer.heads)
         own = [kv_heads.index(head // self.group) for head in self.layer.heads]
-        return [q, k[own], v[own], self._matrix(self.family.out).view(len(q), self.d_head, -1)]
+        return [q, k[own], v[own], self.out_weights()]
+
+    def out_weights(self) -> Tensor:
+        """W_O alone."""
+        return self._matrix(self.family.out).unflatten(0, (-1, self.d_head))
+
+    @property
+    def out_norm(self) -> nn.Module | None:
+        path = self.family.out_norm
+        return None if path is None else self.module.get_submodule(path)
+
+    @property
+    def stream_norms(self) -> list[nn.Module]:
+        """Those that the residual stream itself goes through, after attention."""
+        middle = self.family.middle_norm
+        return [
+            *map(self.module.get_submodule, () if middle is None else (middle, self.family.norm))
+        ]
 
     def _matrix(self, path: str) -> Tensor:
         """[inputs, outputs]"""

@@ -3,6 +3,7 @@
 Private. The names here are for the other packages of attnhead_ext.
 """
 
+from attnhead_ext.hooks import _sites as sites
 from attnhead_ext.hooks._call import Call, Queries, sees_itself, shown
 from attnhead_ext.hooks._discovery import Discovery, TokenUse, discover
 from attnhead_ext.hooks._interceptor import Interceptor, interceptor_of
@@ -21,4 +22,5 @@ __all__ = [
     "interceptor_of",
     "sees_itself",
     "shown",
+    "sites",
 ]

@@ -151,7 +151,7 @@ class _Forward(Observer):
         if layer.kind is None and layer.hooks:
             layer.kind = self._kind(problem)
         by_token = call.by_token(out)
-        edited = layer.edited(call, by_token, self._module)
+        _, edited = layer.edited(call, by_token, self._module)
         if edited is by_token:
             return out
         edited = edited.transpose(1, 2).reshape(out.shape)

@@ -12,9 +12,9 @@ from attnhead_ext.autograd import Checkpoints, enclosing_checkpoints
 from attnhead_ext.hooks._call import Call
 
 Kind = Literal["encoder", "decoder", "cross"]
-# From the heads' outputs, [batch, queries, heads, dim], to those that the model gets. It keeps no
-# state, since checkpointing applies it again, maybe after the hook has gone.
-Edit = Callable[[Tensor], Tensor]
+# From a call and its heads' outputs, [batch, queries, heads, dim], to those that later hooks and the
+# model get. It keeps no state, since checkpointing applies it again, maybe after the hook has gone.
+Edit = Callable[[Call, Tensor], tuple[Call, Tensor]]
 Hook = Callable[[Call, Tensor], Edit | None]
 
 
@@ -28,7 +28,7 @@ class Layer:
     kinds_by_depth: tuple[Kind, ...] = ()  # on the example
     # Whether cross-attention has the queries of the self-attention before it. None if unknown.
     shares_queries: bool | None = None
-    hooks: list[Hook] = field(default_factory=list)
+    hooks: list[tuple[int, Hook]] = field(default_factory=list)  # in the order of their stages
     views: "WeakSet[Any]" = field(default_factory=WeakSet)
     logs: "WeakSet[_Log]" = field(default_factory=WeakSet)  # of the checkpoints that still live
 
@@ -41,28 +41,28 @@ class Layer:
         """Whether a checkpoint has yet to apply some edit again."""
         return any(log.backward_pass is None and any(log.calls) for log in self.logs)
 
-    def edited(self, call: Call, out: Tensor, owner: object) -> Tensor:
-        """What the hooks make of `out`. A recomputation gets its forward pass's edits instead."""
+    def edited(self, call: Call, out: Tensor, owner: object) -> tuple[Call, Tensor]:
+        """What the hooks make of them. A recomputation gets its forward pass's edits instead."""
         checkpoints = None if is_dynamo_compiling() else enclosing_checkpoints()
         edits = None if checkpoints is None else _replayed(checkpoints, self)
         for edit in edits or ():
-            out = edit(out)
+            call, out = edit(call, out)
         if edits is None:
             edits = []
-            for hook in tuple(self.hooks):
+            for _, hook in tuple(self.hooks):
                 if len(self.heads) != out.shape[2]:
                     raise NotImplementedError(
                         f"{type(owner).__name__} was attached with {len(self.heads)} heads, but "
                         f"attends with {out.shape[2]}"
                     )
                 if (new := hook(call, out)) is not None:
-                    out = new(out)
+                    call, out = new(call, out)
                     edits.append(new)
         for checkpoint in () if checkpoints is None else checkpoints.in_forward:
             log = vars(checkpoint).setdefault(_LOGS, {}).setdefault(self, _Log())
             log.calls.append(edits)
             self.logs.add(log)
-        return out
+        return call, out
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: x for name, x in vars(self).items() if name not in ("hooks", "views", "logs")}

@@ -1,0 +1,128 @@
+"""What each head adds directly to a logit, with the norms' scales held fixed."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from attnhead_ext.analysis._comparison import repeatable
+from attnhead_ext.analysis._effects import measuring
+from attnhead_ext.analysis._gates import differentiating
+from attnhead_ext.analysis._inputs import Inputs
+from attnhead_ext.analysis._model import Attached
+from attnhead_ext.analysis._norms import centred, gain, scale_of, widened
+from attnhead_ext.analysis._runs import Visit
+from attnhead_ext.analysis._tables import HeadTable, head_table
+from attnhead_ext.spec import checked_integers
+
+Tokens = Tensor | Sequence[int] | int
+_NOT_LINEAR = " Approximate: what follows this family's last norm is taken to first order."
+
+
+def logit_attribution(
+    attached: Attached, inputs: Inputs, tokens: Tokens, against: Tokens | None
+) -> HeadTable:
+    blocks = attached.blocks("logit_attribution")
+    run, found = _OneRun(attached), {}
+    with measuring():
+        direction = run.direction(inputs, tokens, against)  # [batch, tokens, d_model]
+        if (last_norm := blocks[0].family.last_norm) is not None:
+            direction = run.back_through(
+                attached.model.base_model.get_submodule(last_norm), direction
+            )
+        for layer, block in reversed(list(enumerate(blocks))):
+            for norm in reversed(block.stream_norms):
+                direction = run.back_through(norm, direction)
+            if (out := run.outs.get(layer)) is not None:
+                own = (
+                    direction
+                    if block.out_norm is None
+                    else run.back_through(block.out_norm, direction)
+                )
+                read = torch.einsum("btd,hed->bthe", own, block.out_weights().to(own))
+                found[layer] = (read * out.to(own)).sum((0, 1, 3))
+    note = "The mean of what a head adds directly to the logit" + " difference" * (
+        against is not None
+    )
+    return head_table(
+        attached.grid(found), "logit attribution", f"{note}.{_NOT_LINEAR * (last_norm is None)}"
+    )
+
+
+class _OneRun:
+    def __init__(self, attached: Attached) -> None:
+        self._attached, self._scales = attached, dict[nn.Module, Tensor]()
+        self.outs: dict[int, Tensor] = {}
+        self._logits: Tensor | None = None  # [batch, vocabulary], before any soft-capping
+
+    def direction(self, inputs: Inputs, tokens: Tokens, against: Tokens | None) -> Tensor:
+        """The gradient of the mean logit at the last norm's output."""
+        model, arguments = self._attached.model, repeatable(self._attached.model, inputs)
+        for name in ("labels", "logits_to_keep"):
+            arguments.named.pop(name, None)
+        with differentiating(model), self._hooked(), self._attached.hidden_runs(self._note_out):
+            outputs = arguments.given_to(model)
+            logits = getattr(outputs, "logits", None) if self._logits is None else self._logits
+            if logits is None:
+                raise ValueError(f"a {type(model).__name__} gives no logits")
+            logits = self._at_last_tokens(logits)[:, 0] if logits.ndim == 3 else logits
+            chosen = _logits_of("tokens", tokens, logits)
+            chosen = chosen if against is None else chosen - _logits_of("against", against, logits)
+            return widened(torch.autograd.grad(chosen.mean(), self._last_hidden)[0])
+
+    def back_through(self, norm: nn.Module, direction: Tensor) -> Tensor:
+        scale = self._scales[norm]
+        return centred(norm, direction.to(scale) * gain(norm), -1) * scale
+
+    def _hooked(self) -> ExitStack:
+        model, blocks, stack = self._attached.model, self._attached.blocks(""), ExitStack()
+        norms = [x for block in blocks for x in (block.out_norm, *block.stream_norms) if x]
+        if (last_norm := blocks[0].family.last_norm) is not None:
+            norms.append(model.base_model.get_submodule(last_norm))
+        for norm in norms:
+            stack.enter_context(norm.register_forward_pre_hook(self._note_scale))
+        stack.enter_context(norms[-1].register_forward_hook(self._cut_graph))
+        if (head := model.get_output_embeddings()) is not None:
+            stack.enter_context(
+                head.register_forward_pre_hook(lambda _, x: self._at_last_tokens(x[0]))
+            )
+            stack.enter_context(head.register_forward_hook(self._note_logits))
+        return stack
+
+    def _note_out(self, visit: Visit, out: Tensor) -> None:
+        if visit.call.sequence_starts() is not None:
+            raise NotImplementedError("logit_attribution takes no packed examples: pad them")
+        self.outs[visit.number], self._real = out, visit.queries().real
+
+    def _note_scale(self, norm: nn.Module, given: tuple[Any, ...]) -> None:
+        self._scales[norm] = scale_of(norm, given[0].detach())
+
+    def _cut_graph(self, _: nn.Module, __: object, hidden: Tensor) -> Tensor:
+        self._last_hidden = hidden.detach().requires_grad_()
+        return self._last_hidden
+
+    def _note_logits(self, _: nn.Module, __: object, logits: Tensor) -> None:
+        self._logits = logits[:, 0]
+
+    def _at_last_tokens(self, x: Tensor) -> Tensor:
+        """[batch, 1, ...]: at each example's last real token."""
+        last = self._real.cumsum(1).argmax(1).to(x.device)
+        return x[torch.arange(len(x), device=x.device), last][:, None]
+
+
+def _logits_of(name: str, tokens: Tokens, logits: Tensor) -> Tensor:
+    if isinstance(tokens, str) or (
+        isinstance(tokens, Sequence) and any(isinstance(x, str) for x in tokens)
+    ):
+        raise TypeError(f"{name} has text, and must have the tokens' ids")
+    ids = checked_integers(name, torch.as_tensor(tokens, device=logits.device), logits).long()
+    batch, count = logits.shape
+    if ids.shape not in ((), (batch,)):
+        raise ValueError(
+            f"{name} has shape {list(ids.shape)}, and must have {batch} ids, one for each example"
+        )
+    if not ((ids >= 0) & (ids < count)).all():
+        raise ValueError(f"{name} has an id outside the model's {count} logits")
+    return logits.gather(1, ids.expand(batch)[:, None])[:, 0]

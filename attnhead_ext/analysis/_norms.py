@@ -1,0 +1,33 @@
+"""A model's norms as linear maps, which they are once their scale is held fixed."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def widened(weight: Tensor) -> Tensor:
+    return weight.to(torch.promote_types(weight.dtype, torch.float32))
+
+
+@torch.no_grad()
+def gain(norm: Any) -> Tensor:
+    """An RMS norm may store its gain less 1, so it is asked: ones pass through as the gain."""
+    if isinstance(norm, nn.LayerNorm):
+        return widened(norm.weight.detach())
+    return widened(norm(torch.full_like(norm.weight, 1024)))  # beside which its epsilon is nothing
+
+
+def read_through(norm: nn.Module, weight: Tensor) -> Tensor:
+    """`weight` is [..., d_model, outputs]."""
+    return centred(norm, gain(norm).to(weight)[:, None] * weight, -2)
+
+
+def centred(norm: nn.Module, weight: Tensor, dim: int) -> Tensor:
+    return weight - weight.mean(dim, keepdim=True) if isinstance(norm, nn.LayerNorm) else weight
+
+
+def scale_of(norm: Any, x: Tensor) -> Tensor:
+    """[..., 1]: what the norm multiplies this input by, before its gain."""
+    epsilon = norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
+    return torch.rsqrt(centred(norm, widened(x), -1).square().mean(-1, keepdim=True) + epsilon)
