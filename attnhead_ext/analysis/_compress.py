@@ -2,6 +2,9 @@
 
 A key's score is the largest weight that any query of its group gives it while the context is fed
 a second time. The idea is that of KVzip (Kim et al. 2025), here without a prompt.
+
+Scores are then divided by the root of their KV head's mean. A head that spreads its weight would
+otherwise lose all its keys to those that attend sharply, and GPT-2 could recall nothing.
 """
 
 from collections.abc import Mapping
@@ -61,7 +64,8 @@ class ScoredContext:
                 raise ValueError(f"layer {index} has NaN among its weights on this context")
             window = self.calls[index].model_window or tokens + 1
             is_needed = real & (position > tokens - window)
-            parts.append(own.to(real.device).masked_fill(is_fixed, torch.inf).where(is_needed, -1))
+            own = _against_its_head(own.to(real.device), is_needed & ~is_fixed)
+            parts.append(own.masked_fill(is_fixed, torch.inf).where(is_needed, -1))
         scores = torch.cat(parts, 1).flatten(1)
         kept = torch.zeros_like(scores, dtype=torch.bool)
         for own, chosen in zip(scores, kept, strict=True):
@@ -69,6 +73,11 @@ class ScoredContext:
             chosen[own.topk(count, sorted=False).indices] = True
         by_layer = kept.unflatten(1, (-1, tokens)).split([x.shape[1] for x in parts], 1)
         return dict(zip(self.scores, by_layer, strict=True))
+
+
+def _against_its_head(scores: Tensor, counted: Tensor) -> Tensor:
+    mean = scores.where(counted, 0).sum(2, keepdim=True) / counted.sum(2, keepdim=True).clamp(min=1)
+    return scores * mean.clamp(min=torch.finfo(mean.dtype).tiny).rsqrt()
 
 
 def score(attached: Attached, context: Inputs) -> ScoredContext:
