@@ -83,7 +83,7 @@ def _marked(attached: Attached, layer: int, places: Sequence[int]) -> Tensor:
     return torch.eye(len(attached.layers[layer].heads), dtype=torch.bool)[list(places)]
 
 
-class _HasAllReceivers(Exception):  # noqa: N818
+class _HasAllReceivers(Exception):
     """Ends a run whose later layers are of no use."""
 
 

@@ -160,7 +160,7 @@ class Heads:
             site: as in `ablate`, and so are `positions`.
             method: "exact"; "gradient" for the first-order estimate; or "integrated", which
                 averages the gradient over `steps` points between the two. The default is 8.
-            into: `(names, site)` or "logits": only the paths that reach those through no other head.
+            into: `(names, site)` or "logits": only the paths to those through no other head.
         """
         return _effects.effects(
             self._attached, inputs, source, metric, site, positions, method, into, steps

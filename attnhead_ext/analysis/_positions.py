@@ -78,8 +78,8 @@ def _checked(positions: Any) -> Positions:
 def _index(value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(
-            f"positions has a {type(value).__name__}, and must be a list or a slice of integers, or "
-            "a boolean [batch, tokens] tensor"
+            f"positions has a {type(value).__name__}, and must be a list or a slice of integers, "
+            "or a boolean [batch, tokens] tensor"
         )
     return operator.index(value)
 

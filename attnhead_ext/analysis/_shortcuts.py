@@ -1,7 +1,7 @@
 """Running a model again without the work that a patch cannot change.
 
-Blocks before the patch are skipped. In a causal model, the tokens before it come from a cache. Short
-inputs run in several copies at once, one for each head, since products on few rows are slow.
+Blocks before the patch are skipped. In a causal model, the tokens before it come from a cache.
+Short inputs run in several copies at once, one for each head, since products on few rows are slow.
 The model's own `forward` still makes the outputs, so the metric gets what it would have got.
 """
 

@@ -12,8 +12,8 @@ from attnhead_ext.autograd import Checkpoints, enclosing_checkpoints
 from attnhead_ext.hooks._call import Call
 
 Kind = Literal["encoder", "decoder", "cross"]
-# From a call and its heads' outputs, [batch, queries, heads, dim], to those that later hooks and the
-# model get. It keeps no state, since checkpointing applies it again, maybe after the hook has gone.
+# From a call and its heads' outputs, [batch, queries, heads, dim], to those that later hooks and
+# the model get. It keeps no state: checkpointing applies it again, maybe after the hook has gone.
 Edit = Callable[[Call, Tensor], tuple[Call, Tensor]]
 Hook = Callable[[Call, Tensor], Edit | None]
 
