@@ -99,7 +99,9 @@ class _OneRun:
 
     def _through(self, norm: nn.Module, changes: Tensor) -> Tensor:
         at = self._inputs[norm].detach()
-        return torch.vmap(lambda x: torch.func.jvp(norm.forward, (at,), (x,))[1])(changes.to(at))
+        each = torch.vmap(lambda x: torch.func.jvp(norm.forward, (at,), (x,))[1])
+        through: Tensor = each(changes.to(at))
+        return through
 
     def _note_input(self, module: nn.Module, given: tuple[Any, ...]) -> tuple[Any, ...]:
         own = given[0] if given[0].requires_grad else given[0].detach().requires_grad_()

@@ -97,7 +97,8 @@ class _Sweep:
         comparison.score(self._rerunner.first_run(self._note_inputs))  # a bad metric fails early
         if self._rerunner.knows_the_model:
             changed = torch.stack([x.cpu() for x in self._changed]).any(0)
-            self._rerunner.shorten(*changed.shape, int((changed.any(0).cumsum(0) == 0).sum()))
+            batch, tokens = changed.shape
+            self._rerunner.shorten(batch, tokens, int((changed.any(0).cumsum(0) == 0).sum()))
             self._source = (
                 self._outputs_of_patterns if self._source.site == "pattern" else self._source
             )

@@ -57,7 +57,9 @@ class Listener:
 
     @contextmanager
     def listening(self, boundary: "Boundary", stage: int) -> Iterator[None]:
-        hooks = [(stage, partial(self._on_call, number)) for number in range(len(self._layers))]
+        hooks: list[tuple[int, Any]] = [
+            (stage, partial(self._on_call, number)) for number in range(len(self._layers))
+        ]
         for layer, hook in zip(self._layers, hooks, strict=True):
             insort(layer.hooks, hook, key=lambda x: x[0])
         boundary.listeners.append(self)

@@ -67,10 +67,10 @@ def _checked(positions: Any) -> Positions:
     if isinstance(positions, Tensor) and positions.dtype == torch.bool and positions.ndim == 2:
         return positions
     if isinstance(positions, slice):
-        ends = [x if x is None else _index(x) for x in (positions.start, positions.stop)]
+        start, stop = (x if x is None else _index(x) for x in (positions.start, positions.stop))
         if (step := 1 if positions.step is None else _index(positions.step)) < 1:
             raise ValueError(f"positions has a step of {step}, and must count upwards")
-        return slice(*ends, step)
+        return slice(start, stop, step)
     listed = positions.tolist() if hasattr(positions, "tolist") else positions
     return [_index(x) for x in (listed if isinstance(listed, Iterable) else [listed])]
 
@@ -86,6 +86,7 @@ def _index(value: Any) -> int:
 
 def _chosen(positions: Positions, seen: _Seen) -> Tensor:
     real, prompt = seen
+    chosen: Tensor
     if isinstance(positions, Tensor):
         rows, tokens = positions.shape
         if tokens != prompt or rows == 0 or len(real) % rows != 0:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from attnhead_ext.analysis._runs import Staged, Visit
@@ -63,4 +64,4 @@ class Snapshot:
 
 def _like(values: Tensor, own: Tensor, copies: int) -> Tensor:
     """[copies or 1, batch, the tokens of `own`, ...], from one batch or from all its copies."""
-    return values[:, -own.shape[1] :].unflatten(0, (-1, len(own) // copies))
+    return torch.unflatten(values[:, -own.shape[1] :], 0, (-1, len(own) // copies))

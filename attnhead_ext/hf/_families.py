@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from attnhead_ext.hf._layer import Layer
@@ -121,7 +122,7 @@ class Block:
 
     def out_weights(self) -> Tensor:
         """W_O alone."""
-        return self._matrix(self.family.out).unflatten(0, (-1, self.d_head))
+        return torch.unflatten(self._matrix(self.family.out), 0, (-1, self.d_head))
 
     @property
     def out_norm(self) -> nn.Module | None:
@@ -138,7 +139,7 @@ class Block:
 
     def _matrix(self, path: str) -> Tensor:
         """[inputs, outputs]"""
-        part = self.module.get_submodule(path)
+        part: Any = self.module.get_submodule(path)
         weight: Tensor = part.weight.detach()
         return weight if is_transposed(part) else weight.T
 

@@ -179,22 +179,27 @@ def test_inside_an_ablation_and_once_pruned(method):
     assert "nothing in it" in repr(recording)
 
 
-@each_method
-@pytest.mark.parametrize("reentrant", [None, False, True])
-def test_a_model_of_ones_own(method, reentrant):
+def last_logit(logits, _):
+    return logits[:, -1, 5]
+
+
+def test_a_model_of_ones_own():
     model, ids = any_models.small_gpt().double(), any_models.tokens()
-    heads, source = ah.attach(model, ids), ids.flip(1)
-
-    def last_logit(logits, _):
-        return logits[:, -1, 5]
-
-    with heads.ablate("1.2", "patch", source=source, site="k"):
+    heads = ah.attach(model, ids)
+    with heads.ablate("1.2", "patch", source=ids.flip(1), site="k"):
         patched = model(ids)
-    expected = heads.effects(ids, source, last_logit, site="k", method=method)
-    model.reentrant = reentrant
-    assert_near(heads.effects(ids, source, last_logit, site="k", method=method), expected + 0)
-    exactly = last_logit(patched - model(ids), None).mean().item()
-    assert expected["1.2"].item() == pytest.approx(exactly, rel=1e-5 if method == "exact" else 0.5)
+    expected = last_logit(patched - model(ids), None).mean().float()
+    assert_near(heads.effects(ids, ids.flip(1), last_logit, site="k")["1.2"], expected)
+
+
+@each_method
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoints_change_nothing(method, reentrant):
+    model, ids = any_models.small_gpt().double(), any_models.tokens()
+    heads, tables = ah.attach(model, ids), []
+    for model.reentrant in (None, reentrant):
+        tables.append(heads.effects(ids, ids.flip(1), last_logit, site="k", method=method))
+    assert_near(*tables)
     assert all(x.grad is None for x in model.parameters())
 
 

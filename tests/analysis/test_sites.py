@@ -25,7 +25,7 @@ def assert_same(pair, edit):
 
 @each_site
 @pytest.mark.parametrize("mode", ["zero", "mean", "patch"])
-@pytest.mark.parametrize("positions", [None, [2, -1, 7], slice(-6, None, 2)], ids=str)
+@pytest.mark.parametrize("positions", [None, [2, -1, 6], slice(-6, None, 2)], ids=str)
 @pytest.mark.parametrize(
     ("kind", "side"), [("gpt2", "right"), ("gemma2", "left"), ("bert", "none")]
 )

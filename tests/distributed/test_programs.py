@@ -57,3 +57,16 @@ def test_a_long_document_is_remembered():
     cook, safe = run("examples/long_document.py").splitlines()[-2:]
     assert "Ingrid" in cook
     assert "teapot" in safe
+
+
+@pytest.mark.slow
+def test_the_indirect_object_circuit_is_found(tmp_path):
+    models.tokenizer(models.GPT2)
+    printed = run("examples/indirect_objects.py", arguments=["-o", tmp_path])
+    found = [set(line.split(": ")[1].split()) for line in printed.splitlines()[:4]]
+    assert found[:2] == [{"9.9", "9.6", "10.0"}, {"10.7", "11.10"}]
+    assert found[2] == {"7.3", "7.9", "8.6", "8.10"}
+    assert "5.5" in found[3]
+    assert all(
+        (tmp_path / x).read_bytes().startswith(b"\x89PNG") for x in ("paths.png", "edges.png")
+    )

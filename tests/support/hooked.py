@@ -41,7 +41,7 @@ class Pair:
         self.heads, self.inputs = ah.attach(self.model), models.inputs(self.model, side)
         if kind == "vit":
             self.inputs = {"pixel_values": self.inputs["pixel_values"].double()}
-            self.source = {"pixel_values": self.inputs["pixel_values"].flip(0)}
+            self.source = {"pixel_values": self.inputs["pixel_values"].flip(2)}
             self.real = torch.ones(3, 17, dtype=torch.bool)
             return
         self.inputs |= models.batch("none", tokens)
