@@ -125,4 +125,4 @@ def _logits_of(name: str, tokens: Tokens, logits: Tensor) -> Tensor:
         )
     if not ((ids >= 0) & (ids < count)).all():
         raise ValueError(f"{name} has an id outside the model's {count} logits")
-    return logits.gather(1, ids.expand(batch)[:, None])[:, 0]
+    return logits.gather(1, ids.expand(batch)[:, None].clone())[:, 0]

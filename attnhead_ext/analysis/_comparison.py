@@ -133,6 +133,7 @@ def _unpaired(layer: int) -> ValueError:
 def repeatable(model: Any, inputs: Inputs) -> Arguments:
     """Arguments that every run leaves as they were."""
     arguments = arguments_for(model, inputs)
+    arguments = arguments.with_tensors(lambda x: x.clone() if x.is_inference() else x)
     if has_transformers_interface(model):
         if any(arguments.named.get(name) is not None for name in ("past_key_values", "cache")):
             raise ValueError("the input has a cache, which each run would change: give all tokens")

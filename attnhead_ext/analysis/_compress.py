@@ -3,8 +3,9 @@
 A key's score is the largest weight that any query of its group gives it while the context is fed
 a second time. The idea is that of KVzip (Kim et al. 2025), here without a prompt.
 
-Scores are then divided by the root of their KV head's mean. A head that spreads its weight would
-otherwise lose all its keys to those that attend sharply, and GPT-2 could recall nothing.
+Scores are then divided by the cube root of their KV head's mean. Without that, heads that spread
+their weight lose all their keys, and GPT-2 recalls almost nothing. A square root takes too many
+from the heads that retrieve.
 """
 
 from collections.abc import Mapping
@@ -77,7 +78,7 @@ class ScoredContext:
 
 def _against_its_head(scores: Tensor, counted: Tensor) -> Tensor:
     mean = scores.where(counted, 0).sum(2, keepdim=True) / counted.sum(2, keepdim=True).clamp(min=1)
-    return scores * mean.clamp(min=torch.finfo(mean.dtype).tiny).rsqrt()
+    return scores / mean.clamp(min=torch.finfo(mean.dtype).tiny).pow(1 / 3)
 
 
 def score(attached: Attached, context: Inputs) -> ScoredContext:

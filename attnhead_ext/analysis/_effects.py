@@ -26,6 +26,7 @@ _NOTES = {"exact": "", "gradient": ", to first order", "integrated": ", by integ
 class _Receivers(NamedTuple):
     site: str
     heads: dict[int, Tensor]  # bool [1, heads], by layer
+    title: str
 
 
 @contextmanager
@@ -59,8 +60,7 @@ def effects(
             found = _estimates.estimated_effects(comparison, points)
     title = f"effect of {site}"
     if into is not None:
-        names = into[0] if isinstance(into[0], str) else ", ".join(into[0])
-        title += " into the logits" if receivers is None else f" into {into[1]} of {names}"
+        title += f" into {'the logits' if receivers is None else receivers.title}"
     note = f"The metric's mean change when a head's {site} is that on the source{_NOTES[method]}."
     return head_table(attached.grid(found), title, note)
 
@@ -73,9 +73,9 @@ def _receivers(attached: Attached, into: Into | None) -> _Receivers | None:
     site, places = sites.checked_site(into[1]), attached.by_layer(into[0])
     if not places:
         raise ValueError("into names no head")
-    return _Receivers(
-        site, {x: _marked(attached, x, own).any(0, True) for x, own in places.items()}
-    )
+    heads = {x: _marked(attached, x, own).any(0, True) for x, own in places.items()}
+    names = (f"{x}.{attached.layers[x].heads[place]}" for x, own in places.items() for place in own)
+    return _Receivers(site, heads, f"{site} of {', '.join(names)}")
 
 
 def _marked(attached: Attached, layer: int, places: Sequence[int]) -> Tensor:
@@ -94,7 +94,7 @@ class _Sweep:
         self._source, self._held = comparison.source, Snapshot("out") if holds else None
         self._rerunner, self._changed = Rerunner(comparison), list[Tensor]()
         self._outputs_of_patterns = Snapshot("pattern")
-        comparison.score(self._rerunner.first_run(self._note_inputs))  # a bad metric fails early
+        self._rerunner.first_run(self._note_inputs)
         if self._rerunner.knows_the_model:
             changed = torch.stack([x.cpu() for x in self._changed]).any(0)
             batch, tokens = changed.shape

@@ -86,7 +86,6 @@ def _index(value: Any) -> int:
 
 def _chosen(positions: Positions, seen: _Seen) -> Tensor:
     real, prompt = seen
-    chosen: Tensor
     if isinstance(positions, Tensor):
         rows, tokens = positions.shape
         if tokens != prompt or rows == 0 or len(real) % rows != 0:
@@ -102,7 +101,7 @@ def _chosen(positions: Positions, seen: _Seen) -> Tensor:
             x if x is None or x >= 0 else (lengths + x).clamp(min=0)
             for x in (positions.start or 0, positions.stop)
         )
-        chosen = real & (index >= start) & ((index - start) % positions.step == 0)
+        chosen = (real & (index >= start)).logical_and((index - start) % positions.step == 0)
         chosen = chosen if stop is None else chosen & (index < stop)
         if not chosen.any():
             raise ValueError(f"positions is {positions}, which has none of the input's tokens")

@@ -47,7 +47,7 @@ class Rerunner:
         """Then layers run once each, in their order."""
         return bool(self._blocks)
 
-    def first_run(self, *hooks: Hook | Staged) -> Any:
+    def first_run(self, *hooks: Hook | Staged) -> None:
         with ExitStack() as stack:
             for module in [*self._blocks, *self._last_parts()]:
                 stack.enter_context(_around(module, partial(self._noting, module)))
@@ -55,7 +55,6 @@ class Rerunner:
         outputs = self.outputs  # a skipped block would leave its hidden states or patterns out
         if not (isinstance(outputs, Mapping) and all(map(torch.is_tensor, outputs.values()))):
             self._blocks = []
-        return outputs
 
     def shorten(self, batch: int, tokens: int, first_changed: int) -> None:
         """Afterwards, `outputs` are rounded as those of `run` will be."""

@@ -161,6 +161,13 @@ def test_bad_tokens(tokens, message):
         pair.heads.logit_attribution(pair.inputs, tokens)
 
 
+def test_inputs_from_inference_mode():
+    heads = Pair("llama").heads
+    expected = heads.logit_attribution(models.batch(), [1, 2, 3])
+    with torch.inference_mode():
+        assert_near(heads.logit_attribution(models.batch(), torch.tensor([1, 2, 3])), expected)
+
+
 def test_an_unknown_family():
     pair = Pair("gpt_neox")
     with pytest.raises(NotImplementedError, match="edges does not know"):

@@ -234,6 +234,17 @@ def test_memory_is_linear(method, site):
     assert largest.size < 1200**2 / 4
 
 
+def test_a_metric_may_change_the_outputs_in_place():
+    pair = Pair("gpt2")
+    found, expected = (
+        pair.heads.effects(
+            pair.inputs, pair.source, lambda x, _, div=div: div(x.logits, 2).sum((1, 2))
+        )
+        for div in (torch.Tensor.div_, torch.div)
+    )
+    assert_near(found, expected)
+
+
 def test_a_compiled_model_and_a_copy_afterwards():
     pair = Pair("llama")
     expected = effects(pair)

@@ -96,7 +96,7 @@ def test_compress_keeps_the_keys_that_a_second_reading_weighs_most():
         patterns = plain(torch.cat([ids, piece], 1), output_attentions=True).attentions
         again = torch.cat(patterns)[:, :, tokens:, :tokens].detach()
         scores = scores.maximum(again.unflatten(1, (2, 3)).amax((2, 3)))
-    scores /= scores[..., 4:-16].mean(2, keepdim=True).sqrt()
+    scores /= scores[..., 4:-16].mean(2, keepdim=True) ** (1 / 3)
     scores[..., :4] = scores[..., -16:] = torch.inf
     kept = torch.cat(caches.held(heads.compress(ids, keep=0.25)))
     assert kept.sum() == kept.numel() // 4
