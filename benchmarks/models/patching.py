@@ -1,6 +1,6 @@
 """Times the sweeps of `effects` on GPT-2 beside plain hooks, or measures their memory.
 
-With --lens it times TransformerLens alone, which needs an environment of its own.
+With --lens it times TransformerLens 4 alone, which needs an environment of its own.
 """
 
 import argparse
@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 from time import perf_counter
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -83,14 +84,13 @@ def speed(run: Run, task: Task) -> None:
 
 
 def lens(run: Run, task: Task) -> None:
-    from types import SimpleNamespace
-
-    from transformer_lens import HookedTransformer, patching
+    from transformer_lens import TransformerBridge, patching
 
     def metric(logits: Tensor) -> Tensor:
         return task.metric(SimpleNamespace(logits=logits), None).mean()
 
-    model = HookedTransformer.from_pretrained("gpt2", device=str(run.device))
+    model = TransformerBridge.boot_transformers(GPT2, device=str(run.device))
+    model.enable_compatibility_mode()
 
     @torch.no_grad()
     def sweep() -> Any:
