@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from attnhead_ext import hf
 from attnhead_ext.analysis._comparison import Comparison
 from attnhead_ext.analysis._runs import Hook, Staged
+from attnhead_ext.autograd import torch_internals
 
 _BY_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
 _OTHER_ARGUMENTS = ("attention_mask", "labels", "logits_to_keep", "use_cache")
@@ -40,6 +41,7 @@ class Rerunner:
         self._comparison, self._blocks = comparison, attached.block_modules()
         self.most_copies, self._first_token = 1, 0
         self._noted: dict[nn.Module, Any] = {}  # each block's input; the others' outputs
+        self._rooms: dict[nn.Module, Tensor] = {}
         self._returns_tuples, self._prefix = False, None
 
     @property
@@ -131,6 +133,17 @@ class Rerunner:
         has_rows = isinstance(x, Tensor) and x.shape[:1] == (self._batch,)
         return torch.cat([x] * copies) if has_rows and name != "logits_to_keep" else x
 
+    def _after_the_prefix(self, module: nn.Module, rest: Tensor) -> Tensor:
+        """Its output for all tokens. New memory for each run's logits would take a tenth of the
+        time, so the last run's serves again, unless the metric has kept it."""
+        usual, copies = self._noted[module], len(rest) // self._batch
+        room = self._rooms.get(module)
+        if room is None or len(room) < copies or torch_internals.shares_memory(room):
+            room = self._rooms[module] = rest.new_empty(copies, *usual.shape)
+        room[:copies, :, : self._first_token] = usual[:, : self._first_token]
+        room[:copies, :, self._first_token :] = rest.unflatten(0, (copies, -1))
+        return room[:copies].flatten(0, 1)
+
     def _replacements(
         self, first_layer: int, copies: int, named: Mapping[str, Any]
     ) -> Iterator[tuple[nn.Module, Forward]]:
@@ -143,22 +156,20 @@ class Rerunner:
             hidden = self._noted[self._blocks[first_layer]][:, first:]
             return forward(torch.cat([hidden] * copies), *others, **options)
 
-        def after_the_prefix(module: nn.Module, rest: Tensor) -> Tensor:
-            prefix = self._noted[module][:, :first].expand(copies, -1, -1, -1)
-            return torch.cat([prefix, rest.unflatten(0, (copies, -1))], 2).flatten(0, 1)
-
         def of_base(forward: Forward, *_: Any, **__: Any) -> Any:
             cache: Any = copy.copy(self._prefix)
             cache.layers = [*map(copy.copy, cache.layers)]  # they never write in place
             cache.batch_select_indices(torch.arange(self._batch).repeat(copies))
             outputs = forward(**self._piece(named, slice(first, None), cache))
-            hidden = after_the_prefix(self._model.base_model, outputs.last_hidden_state)
+            hidden = self._after_the_prefix(self._model.base_model, outputs.last_hidden_state)
             return type(outputs)(last_hidden_state=hidden)
 
         def of_head(forward: Forward, hidden: Tensor) -> Any:
             if hidden.shape[1] != self._tokens:  # as with logits_to_keep
                 return forward(hidden)
-            return after_the_prefix(self._last_parts()[1], forward(hidden[:, first:].contiguous()))
+            return self._after_the_prefix(
+                self._last_parts()[1], forward(hidden[:, first:].contiguous())
+            )
 
         if self._blocks:
             yield from ((block, skip) for block in self._blocks[:first_layer])

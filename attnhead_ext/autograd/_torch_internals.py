@@ -145,3 +145,9 @@ class WithOwnState(nn.Module):
     def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
         self._take_own_state(state, prefix)
         super()._load_from_state_dict(state, prefix, *others)
+
+
+def shares_memory(tensor: Tensor) -> bool:
+    """Whether any other tensor uses its storage."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # `storage` counts too

@@ -245,6 +245,18 @@ def test_a_metric_may_change_the_outputs_in_place():
     assert_near(found, expected)
 
 
+def test_a_metric_may_keep_the_outputs():
+    pair, kept = Pair("gpt2"), []
+
+    def keeping(outputs, inputs):
+        kept.append((outputs.logits.detach()[:, -1], outputs.logits[:, -1].clone()))
+        return metric(outputs, inputs)
+
+    pair.heads.effects(pair.inputs, pair.source, keeping)
+    assert len(kept) == 1 + 18
+    assert all(torch.equal(*x) for x in kept)
+
+
 def test_a_compiled_model_and_a_copy_afterwards():
     pair = Pair("llama")
     expected = effects(pair)
