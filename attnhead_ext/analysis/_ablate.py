@@ -42,7 +42,7 @@ class Ablation:
         if mode not in _MODES:
             raise ValueError(f"mode is {mode!r}, and must be one of {', '.join(_MODES)}")
         if mode == "patch" and source is None:
-            raise ValueError("mode 'patch' needs a source: the input to take the outputs from")
+            raise ValueError("mode 'patch' needs a source: the input to take the values from")
         if mode == "zero" and source is not None:
             raise ValueError("mode 'zero' takes no source")
         self._chosen, self._mode = attached.by_layer(names), mode
@@ -89,7 +89,7 @@ class Ablation:
             values = _at_positions(stored, own)
         else:
             values = _at_chosen_positions(stored, own, own.real if tokens is None else tokens)
-        return _over_keys_of(visit, values) if self._site == "pattern" else values
+        return _over_keys_of(visit, values, tokens) if self._site == "pattern" else values
 
     def _mean_of_prompt(self, visit: Visit, out: Tensor) -> _Stored:
         """Generation keeps it for the tokens that follow."""
@@ -148,9 +148,10 @@ def _replaced(
     return sites.written(call, out, site, heads, new)
 
 
-def _over_keys_of(visit: Visit, patterns: Tensor) -> Tensor:
+def _over_keys_of(visit: Visit, patterns: Tensor, queries: Tensor | None) -> Tensor:
     """From keys by position to those of the call, which must have all that get a weight."""
     first, used = visit.call.first_key, visit.call.used_keys()
+    patterns = patterns if queries is None else patterns.where(queries[..., None, None], 0)
     if patterns[..., :first].any() or patterns[..., first + used :].any():
         raise ValueError("the source's patterns have weights on keys that the input has not")
     own = patterns[..., first : first + used]

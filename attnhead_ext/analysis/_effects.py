@@ -99,9 +99,8 @@ class _Sweep:
             changed = torch.stack([x.cpu() for x in self._changed]).any(0)
             batch, tokens = changed.shape
             self._rerunner.shorten(batch, tokens, int((changed.any(0).cumsum(0) == 0).sum()))
-            self._source = (
-                self._outputs_of_patterns if self._source.site == "pattern" else self._source
-            )
+            if self._source.site == "pattern":
+                self._source = self._outputs_of_patterns
         self._usual = comparison.score(self._rerunner.outputs)
 
     def effects(self) -> dict[int, Tensor]:
@@ -120,9 +119,8 @@ class _Sweep:
             self._held.note(visit, out)
         if self._rerunner.knows_the_model:
             new, tokens = self._source.at(visit, out), self._comparison.tokens(visit)
-            differs = (
-                (new != sites.read(visit.call, out, self._source.written_site)).flatten(2).any(2)
-            )
+            own = sites.read(visit.call, out, self._source.written_site)
+            differs = (new != own).flatten(2).any(2)
             self._changed.append(differs if tokens is None else differs & tokens)
             if self._source.site == "pattern":  # its V is out of any patch's reach
                 self._outputs_of_patterns.values[visit.number, visit.depth] = new

@@ -32,16 +32,12 @@ class Rerunner:
     """Call `first_run`, and maybe `shorten`, before `run`."""
 
     def __init__(self, comparison: Comparison) -> None:
-        attached = comparison.attached
-        self._attached, self._model, self._arguments = (
-            attached,
-            attached.model,
-            comparison.arguments,
-        )
-        self._comparison, self._blocks = comparison, attached.block_modules()
+        self._comparison, self._arguments = comparison, comparison.arguments
+        self._attached, self._model = comparison.attached, comparison.attached.model
+        self._blocks = self._attached.block_modules()
         self.most_copies, self._first_token = 1, 0
         self._noted: dict[nn.Module, Any] = {}  # each block's input; the others' outputs
-        self._rooms: dict[nn.Module, Tensor] = {}
+        self._rooms: dict[nn.Module, Tensor] = {}  # for those outputs, in each run
         self._returns_tuples, self._prefix = False, None
 
     @property
@@ -95,10 +91,10 @@ class Rerunner:
 
     def _last_parts(self) -> list[nn.Module]:
         """The base model, and the projection to the vocabulary if there is one."""
-        parts = (
-            (self._model.base_model, self._model.get_output_embeddings()) if self._blocks else ()
-        )
-        return [x for x in parts if x is not None]
+        if not self._blocks:
+            return []
+        head = self._model.get_output_embeddings()
+        return [self._model.base_model, *([] if head is None else [head])]
 
     def _noting(self, module: nn.Module, forward: Forward, *given: Any, **options: Any) -> Any:
         result = forward(*given, **options)

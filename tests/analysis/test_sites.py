@@ -107,7 +107,7 @@ def test_in_generation_positions_are_the_prompts(site, positions, cache):
 @each_site
 @torch.no_grad()
 def test_a_patch_of_the_prompt_lasts_through_beam_search(site):
-    pair = Pair("llama")
+    pair = Pair("mistral")
     ids, source = pair.inputs["input_ids"][:1], pair.source["input_ids"][:1]
     with pair.heads.ablate(NAMES, "patch", source=source, site=site, positions=[7, 9]):
         cached, again = (
