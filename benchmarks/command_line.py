@@ -1,8 +1,10 @@
 """What the timing scripts share: their options, their first line and their progress bar."""
 
 import argparse
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from statistics import median
+from time import perf_counter
 from typing import TypeVar
 
 import torch
@@ -27,6 +29,17 @@ class Run:
     def progress(self, items: Sequence[Item], title: str = "") -> Iterable[Item]:
         """Refreshed only between items, so that no thread competes with the timings."""
         return track(items, title, auto_refresh=False, transient=True, console=Console(stderr=True))
+
+    def time_long_calls(self, calls: Sequence[Callable[[], Item]]) -> list[tuple[float, Item]]:
+        """Each one's median seconds in three rounds, with no warm-up, and its last result."""
+
+        def timed(call: Callable[[], Item]) -> tuple[float, Item]:
+            began, result = perf_counter(), call()
+            torch.get_device_module(self.device).synchronize(self.device)
+            return perf_counter() - began, result
+
+        rounds = [[*map(timed, calls)] for _ in self.progress(range(3))]
+        return [(median(x[0] for x in own), own[-1][1]) for own in zip(*rounds, strict=True)]
 
 
 def markdown_table(title: str, first: str, *headings: str) -> Table:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from attnhead_ext import hf
 from attnhead_ext.analysis._comparison import repeatable
 from attnhead_ext.analysis._effects import measuring
 from attnhead_ext.analysis._gates import differentiating
@@ -25,34 +26,31 @@ def logit_attribution(
     attached: Attached, inputs: Inputs, tokens: Tokens, against: Tokens | None
 ) -> HeadTable:
     blocks = attached.blocks("logit_attribution")
-    run, found = _OneRun(attached), {}
+    path = blocks[0].family.last_norm
+    last_norm = None if path is None else attached.model.base_model.get_submodule(path)
+    run, found = _OneRun(attached, blocks, last_norm), {}
     with measuring():
-        direction = run.direction(inputs, tokens, against)  # [batch, tokens, d_model]
-        if (last_norm := blocks[0].family.last_norm) is not None:
-            direction = run.back_through(
-                attached.model.base_model.get_submodule(last_norm), direction
-            )
+        # [batch, tokens, d_model]
+        direction = run.back_through(last_norm, run.direction(inputs, tokens, against))
         for layer, block in reversed(list(enumerate(blocks))):
             for norm in reversed(block.stream_norms):
                 direction = run.back_through(norm, direction)
             if (out := run.outs.get(layer)) is not None:
-                own = (
-                    direction
-                    if block.out_norm is None
-                    else run.back_through(block.out_norm, direction)
-                )
+                own = run.back_through(block.out_norm, direction)
                 read = torch.einsum("btd,hed->bthe", own, block.out_weights().to(own))
                 found[layer] = (read * out.to(own)).sum((0, 1, 3))
-    note = "The mean of what a head adds directly to the logit" + " difference" * (
-        against is not None
-    )
-    return head_table(
-        attached.grid(found), "logit attribution", f"{note}.{_NOT_LINEAR * (last_norm is None)}"
-    )
+    what = "logit" if against is None else "logit difference"
+    note = f"The mean of what a head adds directly to the {what}."
+    note += _NOT_LINEAR * (last_norm is None)
+    return head_table(attached.grid(found), "logit attribution", note)
 
 
 class _OneRun:
-    def __init__(self, attached: Attached) -> None:
+    def __init__(
+        self, attached: Attached, blocks: list[hf.Block], last_norm: nn.Module | None
+    ) -> None:
+        norms = [x for block in blocks for x in (block.out_norm, *block.stream_norms)]
+        self._norms = [x for x in (*norms, last_norm) if x is not None]  # in the order they run
         self._attached, self._scales = attached, dict[nn.Module, Tensor]()
         self.outs: dict[int, Tensor] = {}
         self._logits: Tensor | None = None  # [batch, vocabulary], before any soft-capping
@@ -72,18 +70,17 @@ class _OneRun:
             chosen = chosen if against is None else chosen - _logits_of("against", against, logits)
             return widened(torch.autograd.grad(chosen.mean(), self._last_hidden)[0])
 
-    def back_through(self, norm: nn.Module, direction: Tensor) -> Tensor:
+    def back_through(self, norm: nn.Module | None, direction: Tensor) -> Tensor:
+        if norm is None:
+            return direction
         scale = self._scales[norm]
         return centred(norm, direction.to(scale) * gain(norm), -1) * scale
 
     def _hooked(self) -> ExitStack:
-        model, blocks, stack = self._attached.model, self._attached.blocks(""), ExitStack()
-        norms = [x for block in blocks for x in (block.out_norm, *block.stream_norms) if x]
-        if (last_norm := blocks[0].family.last_norm) is not None:
-            norms.append(model.base_model.get_submodule(last_norm))
-        for norm in norms:
+        model, stack = self._attached.model, ExitStack()
+        for norm in self._norms:
             stack.enter_context(norm.register_forward_pre_hook(self._note_scale))
-        stack.enter_context(norms[-1].register_forward_hook(self._cut_graph))
+        stack.enter_context(self._norms[-1].register_forward_hook(self._cut_graph))
         if (head := model.get_output_embeddings()) is not None:
             stack.enter_context(
                 head.register_forward_pre_hook(lambda _, x: self._at_last_tokens(x[0]))

@@ -1,8 +1,4 @@
-"""What each head sends to each later head's Q, K and V through the residual stream alone.
-
-This is edge attribution patching (Syed et al. 2023), and with integrated gradients that of Hanna
-et al. 2024.
-"""
+"""What each head sends to each later head's Q, K and V through the residual stream alone."""
 
 from contextlib import ExitStack
 from typing import Any

@@ -24,7 +24,7 @@ def new_gate(layer: int, like: Tensor, shape: tuple[int, ...], value: float) -> 
 
 @contextmanager
 def differentiating(model: nn.Module) -> Iterator[None]:
-    """With frozen weights, autograd keeps half as much. A reentrant checkpoint would then cut the
+    """With frozen weights, autograd keeps less. A reentrant checkpoint would then cut the
     graph, so this freezes only transformers models, which have none in eval mode."""
     learned = [x for x in model.parameters() if x.requires_grad and hf.is_transformers_model(model)]
     try:

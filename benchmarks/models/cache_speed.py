@@ -7,8 +7,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
-from statistics import median
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -30,22 +28,14 @@ def compression(run: Run, plain: Any, ids: Tensor) -> Table:
     heads = ah.attach(model := copy.deepcopy(plain))
     title = f"Compressing to keep={KEEP}."
     table = markdown_table(title, "tokens", "seconds", "times the prefill", "peak KiB a token")
-    for tokens in run.progress([ids.shape[1] * 2 // 7, ids.shape[1] - 1]):
+    for tokens in (ids.shape[1] * 2 // 7, ids.shape[1] - 1):
         compress = partial(heads.compress, ids[:, :tokens], KEEP)
         prefill = partial(model, ids[:, :tokens], logits_to_keep=1)
-        rounds = [[*measured(run, compress), *measured(run, prefill)] for _ in range(3)]
-        own, peak, usual, _ = map(median, zip(*rounds, strict=True))
-        peak /= 1024 * tokens
+        calls = [partial(peak_memory, x, run.device) for x in (compress, prefill)]
+        (own, most), (usual, _) = run.time_long_calls(calls)
+        peak = most / 1024 / tokens
         table.add_row(f"{tokens:,}", f"{own:.1f}", f"{own / usual:.2f}", f"{peak:.0f}")
     return table
-
-
-def measured(run: Run, call: Callable[[], object]) -> tuple[float, float]:
-    """The seconds and the peak memory of a call that is too long to need a warm-up."""
-    began = perf_counter()
-    peak = peak_memory(call, run.device)
-    torch.get_device_module(run.device).synchronize(run.device)
-    return perf_counter() - began, peak
 
 
 def generation(run: Run, plain: Any, ids: Tensor) -> Table:

@@ -8,8 +8,6 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from statistics import median
-from time import perf_counter
 from types import SimpleNamespace
 from typing import Any
 
@@ -51,18 +49,6 @@ def with_plain_hooks(model: Any, task: Task) -> Tensor:
     return effects - score().cpu()
 
 
-def medians(run: Run, calls: list[Callable[[], Any]]) -> list[tuple[float, Any]]:
-    """The seconds of each, from three rounds in turn, and its result."""
-
-    def timed(call: Callable[[], Any]) -> tuple[float, Any]:
-        began, result = perf_counter(), call()
-        torch.get_device_module(run.device).synchronize(run.device)
-        return perf_counter() - began, result
-
-    rounds = [[*map(timed, calls)] for _ in run.progress(range(3))]
-    return [(median(x[0] for x in own), own[0][1]) for own in zip(*rounds, strict=True)]
-
-
 def speed(run: Run, task: Task) -> None:
     plain, model = (load(run, GPT2) for _ in range(2))
     effects = partial(ah.attach(model).effects, source=task.source, metric=task.metric)
@@ -74,7 +60,7 @@ def speed(run: Run, task: Task) -> None:
         "gradient": partial(effects, task.inputs, method="gradient"),
         "one forward pass": torch.no_grad()(partial(plain, task.inputs)),
     }
-    times, results = zip(*medians(run, [*sweeps.values()]), strict=True)
+    times, results = zip(*run.time_long_calls([*sweeps.values()]), strict=True)
     for found in results[1:3]:
         torch.testing.assert_close(found, results[0], rtol=0, atol=0.01)
     table = markdown_table("GPT-2's 144 heads.", "", "seconds", "vs plain hooks", "forward passes")
@@ -98,7 +84,7 @@ def lens(run: Run, task: Task) -> None:
         scores = patching.get_act_patch_attn_head_out_all_pos(model, task.inputs, cache, metric)
         return scores - metric(model(task.inputs))
 
-    ((time, effects),) = medians(run, [sweep])
+    ((time, effects),) = run.time_long_calls([sweep])
     run.console.print(f"TransformerLens: {time:.1f} s; head 5.5 has {effects[5, 5]:.3f}")
 
 
@@ -125,8 +111,10 @@ def main() -> None:
     choice.add_argument("--memory", action="store_true")
     choice.add_argument("--lens", action="store_true")
     run, options = start(parser)
+    if options.memory:
+        return memory(run)
     task = Task(*(x.to(run.device) for x in new_task(AutoTokenizer.from_pretrained(GPT2))))
-    memory(run) if options.memory else (lens if options.lens else speed)(run, task)
+    (lens if options.lens else speed)(run, task)
 
 
 if __name__ == "__main__":

@@ -41,16 +41,6 @@ def after(model, how, context):
 
 
 @pytest.fixture
-def model():
-    return models.small("llama")
-
-
-@pytest.fixture
-def heads(model):
-    return ah.attach(model)
-
-
-@pytest.fixture
 def given():
     return models.batch("none", 90)
 

@@ -12,16 +12,6 @@ GIVEN = models.batch("none", 90)
 IDS = GIVEN["input_ids"]
 
 
-@pytest.fixture
-def model():
-    return models.small("llama")
-
-
-@pytest.fixture
-def heads(model):
-    return ah.attach(model)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
