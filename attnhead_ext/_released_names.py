@@ -3,7 +3,7 @@
 import sys
 from types import ModuleType, SimpleNamespace
 
-from attnhead_ext import distributed, functional, hooks, spec
+from attnhead_ext import analysis, distributed, functional, hooks, spec
 from attnhead_ext.distributed import TensorParallelShard
 
 _MOVED: dict[str, dict[str, object]] = {
@@ -26,6 +26,10 @@ _MOVED: dict[str, dict[str, object]] = {
     },
     # In the hooks of a model that was pickled inside a block. Opening it drops those.
     "analysis._queries": {"Queries": hooks.Queries, "QueryFinder": SimpleNamespace},
+    "analysis._prune": {
+        "_EmptyProjection": analysis.EmptyProjection,
+        "_require_our_back_end": analysis.require_our_back_end,
+    },
     "nn._tensor_parallel": {
         "tensor_parallel": distributed.tensor_parallel,
         "_Shard": TensorParallelShard,

@@ -1,6 +1,7 @@
 """Seeing, testing and removing a whole model's heads.
 
-Import `attach` and `load` from attnhead_ext. The other names are private, for the command.
+Import `attach` and `load` from attnhead_ext. The other names are private, for the command and for
+old pickles.
 """
 
 from attnhead_ext.analysis._heads import attach, load
@@ -8,15 +9,16 @@ from attnhead_ext.analysis._inputs import IGNORED
 from attnhead_ext.analysis._losses import example_losses, predicts_next_token
 from attnhead_ext.analysis._names import parse_name
 from attnhead_ext.analysis._picture import draw, pooled_pattern
+from attnhead_ext.analysis._pruning.cutting import EmptyProjection, require_our_back_end
+from attnhead_ext.analysis._pruning.saving import require_unused
 from attnhead_ext.analysis._report import report
 from attnhead_ext.analysis._scan import repeated_tokens
-from attnhead_ext.analysis._storage import MANIFEST, require_unused
 from attnhead_ext.analysis._tables import json_rows
 from attnhead_ext.analysis._text import most_tokens, own_tokenizer, text_model
 
 __all__ = [
     "IGNORED",
-    "MANIFEST",
+    "EmptyProjection",
     "attach",
     "draw",
     "example_losses",
@@ -29,6 +31,7 @@ __all__ = [
     "predicts_next_token",
     "repeated_tokens",
     "report",
+    "require_our_back_end",
     "require_unused",
     "text_model",
 ]

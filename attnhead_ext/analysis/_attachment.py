@@ -1,6 +1,7 @@
 """Putting a model on our kernels, and taking it off. Several views may share its layers."""
 
 import gc
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -11,6 +12,8 @@ from attnhead_ext.analysis import _finding
 from attnhead_ext.analysis._finding import Site
 from attnhead_ext.analysis._inputs import Arguments, Inputs, arguments_for
 from attnhead_ext.analysis._listener import Boundary
+from attnhead_ext.analysis._pruning.removal import Remover
+from attnhead_ext.analysis._pruning.restoring import prune_to_match
 from attnhead_ext.hooks import Layer, TokenUse
 
 
@@ -21,9 +24,10 @@ class Attachment:
         self.model: Any = model
         self.sites: list[Site] = []
         self.models, self.boundary = hf.Models(model), Boundary()
-        self.token_example: tuple[Arguments, TokenUse] | None = None  # if it reads tokens
+        self.example: Arguments | None = None
+        self.token_use: TokenUse | None = None  # if it reads the example as tokens
         self.may_run_inner_model = True  # on tokens, unless the example gave it something else
-        self._had_example = self.is_detached = False
+        self.is_detached = False
         self._handles: list[RemovableHandle] = []
         self._backends: list[tuple[Any, str | None]] = []  # for configurations to get back
 
@@ -45,7 +49,7 @@ class Attachment:
             models.switch()
             discovery = None if arguments is None else _finding.run_example(model, arguments)
             new = {} if discovery is None else discovery.layers
-            if example is None and not (self._had_example or hf.is_transformers_model(model)):
+            if example is None and self.example is None and not hf.is_transformers_model(model):
                 new = _finding.known_modules(model)
             sites = _finding.sites_of(model, models, new)
             if not sites:
@@ -58,12 +62,12 @@ class Attachment:
         self.models = models
         self._remember(backends)
         if arguments is not None and discovery is not None:
-            self._had_example, self.token_example = True, None
+            self.example = arguments._replace(labels=None).with_tensors(
+                lambda x: x.detach().clone()
+            )
+            self.token_use = discovery.tokens
             inner = {x for part in models.outermost for x in part.parameters()}
             self.may_run_inner_model = not inner.isdisjoint(discovery.token_tables)
-            if discovery.tokens is not None:
-                kept = arguments._replace(labels=None).with_tensors(lambda x: x.detach().clone())
-                self.token_example = kept, discovery.tokens
         if sites != self.sites or not all(site.is_in(model) for site in sites):
             self._move_to(sites)
 
@@ -124,6 +128,9 @@ class Attachment:
         for handle in self._handles:
             handle.remove()
         self.sites, self._handles, boundary = sites, [], self.boundary
+        if sites:
+            Remover(self.model, sites).add_missing_records()
+            self._handles.append(self.model.register_load_state_dict_pre_hook(_Restorer(self)))
         for module in _finding.modules_around(self.model, sites):
             self._handles += [
                 module.register_forward_pre_hook(boundary.entered, prepend=True, with_kwargs=True),
@@ -147,3 +154,13 @@ class Attachment:
             f"model is a {self.family}, in which no attention was found. To find calls of "
             "scaled_dot_product_attention, give an input too: attach(model, example)"
         )
+
+
+@dataclass
+class _Restorer:
+    """A model that loads the state of a pruned one is first pruned to match."""
+
+    view: Attachment
+
+    def __call__(self, model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        prune_to_match(model, self.view.sites, state, prefix)

@@ -25,7 +25,7 @@ _NOT_LINEAR = " Approximate: what follows this family's last norm is taken to fi
 def logit_attribution(
     attached: Attached, inputs: Inputs, tokens: Tokens, against: Tokens | None
 ) -> HeadTable:
-    blocks = attached.blocks("logit_attribution")
+    blocks = attached.blocks_of_one_stream("logit_attribution")
     path = blocks[0].family.last_norm
     last_norm = None if path is None else attached.model.base_model.get_submodule(path)
     run, found = _OneRun(attached, blocks, last_norm), {}
@@ -74,7 +74,7 @@ class _OneRun:
         if norm is None:
             return direction
         scale = self._scales[norm]
-        return centred(norm, direction.to(scale) * gain(norm), -1) * scale
+        return centred(norm, direction.to(scale) * gain(norm).to(scale), -1) * scale
 
     def _hooked(self) -> ExitStack:
         model, stack = self._attached.model, ExitStack()

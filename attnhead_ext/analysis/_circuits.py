@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from attnhead_ext.analysis._model import Attached
 from attnhead_ext.analysis._norms import centred, gain, read_through, widened
@@ -13,6 +13,7 @@ from attnhead_ext.nn import LowRank
 _ROTARY = "Approximate: rotary positions, and any norm on Q and K, are left out."
 _POST_NORM = "Approximate: this family's norms rescale the residual stream between layers."
 _VOCABULARY_PER_STEP = 8192
+_MEMORY = "encoder"  # the stack whose output cross-attention reads
 
 
 class Circuits:
@@ -39,8 +40,10 @@ class Circuits:
         reads = self.ov(index)[place] if kind == "v" else self.qk(index)[place]
         reads = reads.mT if kind == "k" else reads
         scores = {}
-        for earlier, layer in enumerate(self._attached.layers[:index]):
-            if layer.heads:
+        own = self._blocks[index]
+        stack = _MEMORY if own.layer.kind == "cross" and kind != "q" else own.stack
+        for earlier, block in enumerate(self._blocks[:index]):
+            if block.layer.heads and block.stack == stack:
                 writes = self.ov(earlier)
                 reads = LowRank(reads.left.to(writes.left), reads.right.to(writes.left))
                 scores[earlier] = (writes @ reads).norm() / (writes.norm() * reads.norm())
@@ -66,19 +69,33 @@ class Circuits:
         return head_table(self._attached.grid(scores), "copying", note)
 
     def _weights(self, index: int) -> list[Tensor]:
-        block, family = self._blocks[index], self._family
-        *reading, W_O = map(widened, block.weights())
+        block = self._blocks[index]
+        W_Q, W_K, W_V, W_O = weights = [*map(widened, block.weights())]
         if not self._processed:
-            return [x.clone() for x in (*reading, W_O)]
-        if family.first_norm is None:
-            norm = block.module.get_submodule(family.norm)
-        elif index == 0:
-            norm = self._base.get_submodule(family.first_norm)
-        else:
-            norm = self._blocks[index - 1].module.get_submodule(family.norm)
+            return [x.clone() for x in weights]
+        norm = of_keys = self._norm_before(index)
+        if block.layer.kind == "cross":
+            path, last = (
+                block.family.memory_norm,
+                [x for x in self._blocks if x.stack == _MEMORY][-1],
+            )
+            of_keys = self._base.get_submodule(path) if path else last.stream_norms[-1]
         if block.out_norm is not None:
             W_O = W_O * gain(block.out_norm)
-        return [*(read_through(norm, x) for x in reading), centred(norm, W_O, -1).clone()]
+        reading = read_through(norm, W_Q), read_through(of_keys, W_K), read_through(of_keys, W_V)
+        return [*reading, centred(norm, W_O, -1).clone()]
+
+    def _norm_before(self, index: int) -> nn.Module:
+        """The one that a layer's queries come from."""
+        block, family = self._blocks[index], self._blocks[index].family
+        if family.first_norm is None:
+            return block.module.get_submodule(family.norm)
+        if block.layer.kind == "cross":
+            return block.stream_norms[0]
+        if index > 0 and self._blocks[index - 1].stack == block.stack:
+            return self._blocks[index - 1].stream_norms[-1]
+        first: nn.Module = self._base.get_submodule(family.first_norm.format(stack=block.stack))
+        return first
 
     def _unembed_then_embed(self) -> Tensor:
         """W_U W_E, [d_model, d_model]."""

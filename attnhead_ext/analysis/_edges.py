@@ -27,7 +27,7 @@ def edges(
     steps: int | None,
 ) -> Any:
     points = _estimates.points_of(method, steps, _estimates.METHODS)
-    pandas, blocks = import_pandas(), attached.blocks("edges")
+    pandas, blocks = import_pandas(), attached.blocks_of_one_stream("edges")
     totals: dict[int, Tensor] = {}
     with measuring():
         comparison = Comparison(attached, inputs, source, metric, blends=method == "integrated")

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from attnhead_ext import hf
 from attnhead_ext.analysis._inputs import Arguments
 from attnhead_ext.analysis._listener import hidden
+from attnhead_ext.analysis._pruning.records import name_of_heads, records_of
 from attnhead_ext.autograd import torch_internals
 from attnhead_ext.hooks import Discovery, Interceptor, Kind, Layer, discover, interceptor_of
 from attnhead_ext.nn import AttentionHead, MultiheadAttention
@@ -80,6 +81,10 @@ def sites_of(model: nn.Module, models: hf.Models, new: dict[nn.Module, list[Laye
             layers = [
                 replace(layers[0], built=built, heads=module.heads, hooks=[], views=WeakSet())
             ]
+        elif module in new:  # its code may still have the heads that were pruned
+            for place, layer in enumerate(layers):
+                if (kept := records_of(module).get(name_of_heads(place))) is not None:
+                    layer.heads, layer.is_full_width = kept.indices, True
         if [x.heads for x in layers] == [x.heads for x in before]:
             for old, found in zip(before, layers, strict=True):
                 old.kind, old.kinds_by_depth = found.kind, found.kinds_by_depth

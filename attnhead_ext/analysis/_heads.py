@@ -16,9 +16,7 @@ from attnhead_ext.analysis import (
     _effects,
     _importance,
     _plots,
-    _prune,
     _scan,
-    _storage,
 )
 from attnhead_ext.analysis._circuits import Circuits
 from attnhead_ext.analysis._comparison import Metric
@@ -26,6 +24,7 @@ from attnhead_ext.analysis._inputs import Inputs
 from attnhead_ext.analysis._model import Attached
 from attnhead_ext.analysis._names import Names
 from attnhead_ext.analysis._positions import Positions
+from attnhead_ext.analysis._pruning import loading, prune, saving, weakest
 from attnhead_ext.analysis._record import Recording
 from attnhead_ext.analysis._runs import is_users
 from attnhead_ext.analysis._tables import HeadTable, Scores
@@ -56,9 +55,14 @@ def attach(model: nn.Module, example: Inputs | None = None) -> "Heads":
     return heads
 
 
-def load(folder: _storage.Folder) -> Any:
-    """The model that `Heads.save` wrote: attached, in its class and dtype, and in eval mode."""
-    model = _storage.load(folder)
+def load(folder: saving.Folder, **options: Any) -> Any:
+    """A transformers model, pruned or not: attached, in its class and dtype, and in eval mode.
+
+    Args:
+        folder: as `Heads.save`, `save_pretrained` or a Trainer wrote it, or a name on the hub.
+        options: those of `from_pretrained`, such as `dtype`.
+    """
+    model = loading.load(folder, options)
     attach(model)
     return model
 
@@ -219,13 +223,26 @@ class Heads:
         """
         return _importance.importance(self._attached, batches, loss, normalize)
 
+    def weakest(self, table: Tensor, share: float, *, even: bool = False) -> list[str]:
+        """The names of this share of the heads, rounded down: those with the lowest values.
+
+        Args:
+            even: takes as many from each layer, and leaves groups of one size.
+        """
+        return weakest.weakest(self._attached, table, share, even)
+
     def prune(self, names: Names) -> None:
         """Removes these heads' weights. The parameters are new, so make any optimizer again."""
-        _prune.prune(self._attached, names)
+        prune.prune(self._attached, names)
 
-    def save(self, folder: _storage.Folder, *, tokenizer: Any = None) -> None:
-        """Writes the model, for `load`, into a new or an empty folder."""
-        _storage.save(self._attached, folder, tokenizer)
+    def save(self, folder: saving.Folder, *, tokenizer: Any = None, portable: bool = False) -> None:
+        """Writes a transformers model, for `load`, into a new or an empty folder.
+
+        Args:
+            portable: as a plain checkpoint, which loads without attnhead_ext. If its configuration
+                cannot describe fewer heads, the removed ones are zeros, with a warning.
+        """
+        saving.save(self._attached, folder, tokenizer, portable)
 
     def cache(
         self,

@@ -75,8 +75,7 @@ def _gate_gradients(
     with torch.inference_mode(False), torch.enable_grad(), attached.hidden_runs(gates):
         if loss is None:
             is_causal = all(layer.kind == "decoder" for layer in attached.layers)
-            example = attached.token_example
-            tokens_first = example is not None and example[1].dim == 0
+            tokens_first = attached.token_use is not None and attached.token_use.dim == 0
             per_token = token_losses(model, arguments, is_causal, tokens_first)
             losses = _mean_of_each_example(per_token, gates.packing)
         else:

@@ -61,9 +61,17 @@ class Attached(Attachment):
         return self.models.layers
 
     def blocks(self, task: str) -> list[hf.Block]:
-        layers = self.transformers_layers(task)
-        family = hf.family_of(self.model, layers.values(), task)
-        return [hf.Block(self.model, family, *item) for item in layers.items()]
+        return [hf.Block(self.model, *x, task) for x in self.transformers_layers(task).items()]
+
+    def blocks_of_one_stream(self, task: str) -> list[hf.Block]:
+        """For the tasks that follow the residual stream to the logits."""
+        blocks = self.blocks(task)
+        if not self.block_modules():
+            raise NotImplementedError(
+                f"{task} needs one residual stream from the embeddings to the logits, which the "
+                f"{self.family} family has not"
+            )
+        return blocks
 
     def block_modules(self) -> list[torch.nn.Module]:
         """Each layer's, or none unless the model is of a family that we know."""

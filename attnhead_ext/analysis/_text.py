@@ -37,8 +37,8 @@ def text_model(attached: Attached, task: str) -> TextModel:
     is_all = len(inner) == 1 and all(isinstance(x, hf.Layer) for x in attached.layers)
     if is_all and attached.may_run_inner_model and inner[0].main_input_name == "input_ids":
         return _OfTransformers(attached, inner[0])
-    if attached.token_example is not None:
-        return _LikeExample(attached, *attached.token_example)
+    if attached.example is not None and attached.token_use is not None:
+        return _LikeExample(attached, attached.example, attached.token_use)
     raise NotImplementedError(
         f"{task} needs a model that reads tokens, and attach has not seen this {attached.family} "
         "look an example's tokens up in an embedding"
@@ -110,7 +110,7 @@ def most_tokens(model: Any) -> int:
     return int(limit if skipped is None else limit - skipped - 1)
 
 
-def own_tokenizer(model: Any) -> Any:
+def own_tokenizer(model: Any, is_expected: bool = False) -> Any:
     """The one that lies where the model came from, or None."""
     from transformers import AutoTokenizer
 
@@ -119,6 +119,8 @@ def own_tokenizer(model: Any) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False)
     except (OSError, ValueError):
+        if is_expected:
+            raise
         return None
     # Without its files, transformers makes up one that has nothing but special tokens.
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None

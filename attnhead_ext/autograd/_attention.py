@@ -8,8 +8,9 @@ from torch import Tensor
 
 from attnhead_ext import kernels
 from attnhead_ext.autograd import _higher_order
+from attnhead_ext.autograd._dense import attend_densely
 from attnhead_ext.autograd._operator import ByName, Context, Operator, Tensors, keep
-from attnhead_ext.autograd._routes import ordinary_gradient
+from attnhead_ext.autograd._routes import is_exporting_to_onnx, ordinary_gradient
 from attnhead_ext.autograd._shards import on_shards
 from attnhead_ext.autograd._torch_internals import plain_apply
 from attnhead_ext.kernels import Backend, Results
@@ -20,6 +21,8 @@ def attend(problem: Problem, needs_lse: bool) -> tuple[Tensor, Tensor | None]:
     """Returns (out, lse or None)."""
     needs_gradient = ordinary_gradient(problem)
     if needs_gradient is None:
+        if is_exporting_to_onnx():
+            return _written_out(problem, needs_lse), None
         out, lse = _through_the_dispatcher(problem)
     elif needs_gradient:
         out, lse = _apply_ordinary(*problem.differentiable(), problem, needs_lse)
@@ -44,6 +47,18 @@ def with_usable_groups(problem: Problem) -> Problem:
         infers = ordinary_gradient(problem) is False
     fits = problem.q.shape[-3] <= MAX_UNEVEN_HEADS
     return problem if infers and fits else with_even_groups(problem)
+
+
+def _written_out(problem: Problem, needs_lse: bool) -> Tensor:
+    if needs_lse or problem.query_spans is not None or problem.dropout_p > 0:
+        raise NotImplementedError(
+            "attention cannot be exported to ONNX with lse, packed sequences or dropout. Call "
+            "eval() on the model first"
+        )
+    out, _ = attend_densely(with_even_groups(problem))
+    if not problem.tokens_first:
+        return out
+    return out.transpose(-3, -2).contiguous().transpose(-3, -2)  # the model may take a view
 
 
 def _through_the_dispatcher(problem: Problem) -> tuple[Tensor, Tensor | None]:

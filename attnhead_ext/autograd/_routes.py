@@ -29,3 +29,9 @@ def is_ordinary(arguments: tuple[object, ...]) -> bool:
 def is_free_to_read(tensor: Tensor) -> bool:
     """Whether its elements are at hand: not on a GPU, and not in a trace."""
     return kernels.is_on_host(tensor) and is_ordinary((tensor,))
+
+
+def is_exporting_to_onnx() -> bool:
+    """ONNX has none of our operators, so they are then written out in torch's plain ones."""
+    is_tracing = torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    return is_tracing and torch.onnx.is_in_onnx_export()

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from attnhead_ext import kernels, spec
+from attnhead_ext import kernels, reference, spec
 from attnhead_ext.autograd._operator import ByName, Context, Operator, Tensors, keep
+from attnhead_ext.autograd._routes import is_exporting_to_onnx
 from attnhead_ext.autograd._shards import on_shards
 from attnhead_ext.autograd._signature import SymInt
 from attnhead_ext.kernels import Backend
@@ -22,10 +23,14 @@ def product(left: Tensor, right: Tensor, heads: int, scale: float) -> Tensor:
 
 
 def per_head_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
+    if is_exporting_to_onnx():
+        return reference.aggregate_values(left, right.to(left.dtype)) * scale
     return on_shards(lambda a, b: [product(a, b, a.shape[-3], scale)], (left, right))[0]
 
 
 def softmax(scores: Tensor, mask: Tensor | None = None, causal: bool = False) -> Tensor:
+    if is_exporting_to_onnx():
+        return reference.masked_softmax(scores, mask, causal=causal)
     mask = None if mask is None else spec.with_dimensions(mask, scores.ndim)
     return on_shards(lambda a, b: [_softmax(_Scores(a, b, causal))], (scores, mask))[0]
 

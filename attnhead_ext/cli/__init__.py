@@ -1,6 +1,7 @@
 """The `attnhead` command. Its flags are public; this module is not."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -18,6 +19,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
     try:
         return options.pop("run")(**options) or 0
+    except BrokenPipeError:  # as under `head`. Python would fail again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except _USERS_ERRORS as error:
         print("attnhead:", *str(error).split(), file=sys.stderr)
         return 1
@@ -64,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     add("-o", "--output", type=Path, metavar="FILE", required=True, help="a .png, .svg or .pdf")
 
     add = command(_prune.prune, "remove the least important heads, and save the model")
-    kinds = "plain text, CSV, TSV or JSON Lines"
+    kinds = "plain text, CSV, TSV, JSON, Parquet, .xlsx or a saved data set"
     add("--data", type=Path, metavar="FILE", required=True, help=f"to rank heads on: {kinds}")
     add("--eval", dest="held_out", type=Path, metavar="FILE", required=True, help="to judge on")
     add("--remove", metavar="AMOUNT", required=True, help="a share such as 50%%, or a count")
@@ -77,4 +81,9 @@ def _parser() -> argparse.ArgumentParser:
         action=argparse.BooleanOptionalAction,
         help="the importance in each layer; default: only for classifiers",
     )
+    add("--even", action="store_true", help="as many from each layer, leaving equal groups")
+    add("--portable", action="store_true", help="save a checkpoint that needs only transformers")
+    rounds = f"of ranking and removing; default: {_prune.ROUNDS}"
+    add("--rounds", type=int, default=_prune.ROUNDS, metavar="N", help=rounds)
+    add("--plot", type=Path, metavar="FILE", help="draw quality against the share removed")
     return parser

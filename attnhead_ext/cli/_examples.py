@@ -1,22 +1,22 @@
 """Reading texts, and their labels, from a user's file."""
 
-import csv
-import io
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-_SEPARATORS = {".csv": ",;\t", ".tsv": "\t"}  # spreadsheets in many countries save with semicolons
-_JSON_LINES = (".jsonl", ".ndjson", ".json")
+from attnhead_ext.cli._files import read_file
+
 _TEXT_NAMES, _LABEL_NAMES = ("text", "sentence"), ("label", "labels")
+_TRUTH = {"false": "0", "true": "1"}
 
 
 @dataclass(frozen=True)
 class Examples:
     texts: list[list[str]]  # one column, or two for pairs
     labels: list[int] | None = None
+    skipped: int = 0  # rows that had no text
 
 
 def read_examples(
@@ -27,98 +27,69 @@ def read_examples(
 ) -> Examples:
     """Labels are read only for a model with `classes`."""
     try:
-        return _read(file, text_columns, label_column, classes)
+        content = read_file(file)
     except UnicodeDecodeError as error:
         raise ValueError(f"{file} is not UTF-8 ({error.reason}); save it as that") from error
+    except (ImportError, FileNotFoundError, MemoryError):
+        raise
+    except Exception as error:  # each format's library has its own
+        raise ValueError(f"{file}: {error}") from error
+    if isinstance(content, str) and classes is not None:
+        raise ValueError(
+            f"{file}: a classifier needs labels, from a table such as a .csv or .jsonl"
+        )
+    if isinstance(content, str):
+        return Examples([[content]])
+    try:
+        return _of_table(content, text_columns, label_column, classes)
     except ValueError as error:
         raise ValueError(f"{file}: {error}") from error
 
 
-def _read(
-    file: Path,
+def _of_table(
+    rows: Any,
     text_columns: Sequence[str] | None,
     label_column: str | None,
     classes: Mapping[int, str] | None,
 ) -> Examples:
-    content, suffix = file.read_text(encoding="utf-8-sig"), file.suffix.lower()
-    if not content.strip():
-        raise ValueError("it is empty")
-    if suffix not in (*_SEPARATORS, *_JSON_LINES):
-        if classes is not None:
-            raise ValueError("a classifier needs labels, from a .csv, .tsv or .jsonl file")
-        return Examples([[content]])
-
-    rows = _json_lines(content) if suffix in _JSON_LINES else _table(content, _SEPARATORS[suffix])
-    rows = rows[(rows.map(str.strip) != "").any(axis=1)]
+    rows = rows.astype(object).where(rows.notna(), "")
+    rows = rows[rows.map(lambda x: not isinstance(x, str) or bool(x.strip())).any(axis=1)]
     names = [name for name in rows.columns if name]
     if rows.empty:
         raise ValueError("it has no rows below its header")
     if classes is not None:
         label_column = _column(names, [label_column] if label_column else _LABEL_NAMES, "label")
     others = [name for name in names if name != label_column]
-    guess = others if len(others) == 1 and classes is not None else _TEXT_NAMES
-    wanted = [[name] for name in text_columns] if text_columns else [guess]
-    columns = [rows[_column(names, choices, "text")] for choices in wanted]
-    for column in columns:
-        for row, text in column.items():
-            if not text.strip():
-                raise ValueError(f"row {row} has no {column.name}")
-    texts = [column.str.strip().tolist() for column in columns]
-    if classes is None:
-        return Examples(texts)
-    return Examples(texts, [_class_of(x, row, classes) for row, x in rows[label_column].items()])
-
-
-def _json_lines(content: str) -> Any:
-    """Every cell as text, and rows numbered from 1."""
-    import pandas
-
-    lines = "\n".join(line for line in content.split("\n") if line.strip())
-    try:
-        rows = pandas.read_json(io.StringIO(lines), lines=True, dtype=False)
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"it must have one JSON object on each line ({error})") from error
-    if not all(isinstance(name, str) for name in rows.columns):
-        raise ValueError("it must have one JSON object on each line")
-    rows.index += 1
-    return rows.astype(object).where(rows.notna(), "").map(str)
-
-
-def _table(content: str, separators: str) -> Any:
-    """Every cell as text, and rows numbered as in a spreadsheet."""
-    import pandas
-
-    skipped = len(content) - len(content.lstrip("\n"))
-    header = content[skipped:].partition("\n")[0]
-    separator = max(separators, key=header.count)
-    options = {
-        "sep": separator,
-        "header": None,
-        "dtype": str,
-        "na_filter": False,
-        "skiprows": skipped,
-    }
-    quoting = (
-        csv.QUOTE_NONE if separator == "\t" and _has_bare_quotes(content) else csv.QUOTE_MINIMAL
+    wanted = (
+        [[x] for x in text_columns]
+        if text_columns
+        else [others if len(others) == 1 else _TEXT_NAMES]
     )
-    try:
-        cells = pandas.read_csv(
-            io.StringIO(content), quoting=quoting, skip_blank_lines=False, **options
+    columns = [_as_text(rows[_column(names, choices, "text")]) for choices in wanted]
+    has_text = (columns[0] != "") & (columns[-1] != "")
+    if not has_text.any():
+        raise ValueError(f"no row has a {' and a '.join(x.name for x in columns)}")
+    first = columns[0][has_text]
+    is_guessed = not text_columns and first.name.lower() not in _TEXT_NAMES
+    if is_guessed and first.str.fullmatch(r"[-+\d.,eE]*\d").all():
+        raise ValueError(
+            f"its column {first.name!r} has only numbers. --text-column chooses the text"
         )
-    except pandas.errors.ParserError as error:
-        raise ValueError(f"its rows do not fit its header, {header[:60]!r}: {error}") from error
-    cells.index += 1 + skipped
-    return cells.iloc[1:].set_axis(list(cells.iloc[0].str.strip()), axis=1)
+    texts, skipped = [column[has_text].tolist() for column in columns], int((~has_text).sum())
+    if classes is None:
+        return Examples(texts, None, skipped)
+    labels = _as_text(rows[label_column])[has_text]
+    return Examples(texts, [_class_of(x, row, classes) for row, x in labels.items()], skipped)
 
 
-def _has_bare_quotes(content: str) -> bool:
-    """Spreadsheets quote a TSV's cells as a CSV's. Many data sets leave quotes as plain text."""
-    try:
-        for _ in csv.reader(io.StringIO(content), delimiter="\t", strict=True):
-            pass
-    except csv.Error:
-        return True
-    return False
+def _as_text(column: Any) -> Any:
+    for row, cell in column.items():
+        if not isinstance(cell, str | int | float):
+            hint = ". Save a DataFrame with orient='records'" if isinstance(cell, dict) else ""
+            raise ValueError(
+                f"row {row} has a {type(cell).__name__} as its {column.name}, and not text{hint}"
+            )
+    return column.map(lambda cell: str(cell).strip())
 
 
 def _column(names: list[str], choices: Sequence[str], role: str) -> str:
@@ -135,11 +106,11 @@ def _column(names: list[str], choices: Sequence[str], role: str) -> str:
 
 
 def _class_of(label: str, row: int, classes: Mapping[int, str]) -> int:
-    """By its name, or else its number."""
+    """By its name, or else its number. False and true are 0 and 1."""
     word = label.strip().lower()
     found = [number for number, name in classes.items() if name.lower() == word]
     with suppress(ValueError):
-        found = found or [number for number in classes if number == float(word)]
+        found = found or [number for number in classes if number == float(_TRUTH.get(word, word))]
     if len(found) != 1:
         known = ", ".join(f"{number} or {name}" for number, name in list(classes.items())[:10])
         raise ValueError(f"row {row} has the label {label[:40]!r}, and the model knows {known}")

@@ -2,6 +2,9 @@
 
 import copy
 import re
+import warnings
+from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,10 +15,14 @@ from rich.table import Column, Table
 from attnhead_ext._extras import require
 from attnhead_ext._timing import time_interleaved
 from attnhead_ext.analysis import attach, require_unused
-from attnhead_ext.cli import _session
+from attnhead_ext.cli import _outputs, _session
+from attnhead_ext.cli._curve import plot_curve
 from attnhead_ext.cli._examples import read_examples
+from attnhead_ext.cli._quality import Quality
+from attnhead_ext.cli._ranking import Ranking
 from attnhead_ext.cli._task import Batch, Task
 
+ROUNDS = 4
 _RANDOM_DRAWS, _TIMED_BATCHES = 3, 3
 
 
@@ -30,49 +37,102 @@ def prune(
     label_column: str | None,
     max_tokens: int,
     normalize: bool | None,
+    even: bool,
+    portable: bool,
+    rounds: int,
+    plot: Path | None,
 ) -> None:
     require("hf", "pandas")
     require_unused(output)
+    _outputs.require_picture(plot)
+    _outputs.require_writable(name, plot, folder=output)
     if len(text_column or ()) > 2:
         raise ValueError("--text-column can be given at most twice")
+    if rounds < 1:
+        raise ValueError(f"--rounds is {rounds}, and must be at least 1")
     original, tokenizer = _session.open_model(name, device, "prune")
     _session.require_tokenizer(tokenizer, name)
     heads, task = attach(original), Task(original, tokenizer, max_tokens)
-    heads.prune([])  # an unknown family fails now, and not after the ranking
-    count = _count(remove, len(heads.names))
-    ranking, judging = (
-        task.batches(read_examples(file, text_column, label_column, task.classes))
-        for file in (data, held_out)
-    )
+    count, ranking = _count(remove, len(heads.names)), Ranking(heads, even)
+    if not (trial := ranking.at_random(count, 0)):
+        raise ValueError(f"--remove {remove} is too little to leave even layers with equal groups")
+    _pruned(original, trial)  # a model that cannot be pruned fails now, and not after the ranking
+    files = {x: read_examples(x, text_column, label_column, task.classes) for x in (data, held_out)}
+    notes = [
+        f"Skipped {x.skipped} of {file}'s rows: no text." for file, x in files.items() if x.skipped
+    ]
+    judging = task.batches(files[held_out])
 
     normalize = task.classes is not None if normalize is None else normalize
-    scores = heads.importance(_session.progress(ranking, "ranking heads"), normalize=normalize)
-    removed = scores.top(count, largest=False)
+    ranking.rank(task.batches(files[data]), count, min(rounds, count), normalize)
+    removed = ranking.by_importance(count)
+    pruned = _pruned(original, removed)
+    notes += ["Removed: " + " ".join(head for head in heads.names if head in removed)]
+    notes += _save(pruned, tokenizer, output, portable)
+
+    known: dict[frozenset[str], Quality] = {}
+
+    def judge(without: Sequence[str], which: str) -> Quality:
+        if (key := frozenset(without)) not in known:
+            with heads.ablate(without):  # which equals pruning them
+                known[key] = task.quality(original, _session.progress(judging, f"judging {which}"))
+        return known[key]
+
+    before = judge([], "the original")
+    after = task.quality(pruned, _session.progress(judging, "judging the pruned model"))
+    randoms = [
+        judge(ranking.at_random(count, seed), f"random pruning {seed + 1} of {_RANDOM_DRAWS}")
+        for seed in range(_RANDOM_DRAWS)
+    ]
+    table = _table(task, original, pruned, before, after, randoms)
+    table.add_row("speed", "1.00x", f"{_speedup(task, original, pruned, judging):.2f}x")
+    if plot is not None:
+        plot_curve(ranking, judge, len(heads.names), count, _RANDOM_DRAWS, task.measure, plot)
+    console = Console(highlight=False, markup=False, emoji=False, width=100)
+    console.print(table)
+    console.print(_verdict(before, after, randoms), *notes, sep="\n", soft_wrap=True)
+
+
+def _pruned(original: Any, names: Sequence[str]) -> Any:
     pruned = copy.deepcopy(original)
-    attach(pruned).prune(removed)
-    attach(pruned).save(output, tokenizer=tokenizer)
+    attach(pruned).prune(names)
+    return pruned
 
-    def quality(model: Any, which: str) -> str:
-        return task.quality(model, _session.progress(judging, f"judging {which}"))
 
-    qualities = [quality(original, "the original"), quality(pruned, "the pruned model")]
-    for seed in range(_RANDOM_DRAWS):
-        with heads.ablate(heads.random(count, seed=seed)):  # which equals pruning them
-            qualities.append(quality(original, f"random pruning {seed + 1} of {_RANDOM_DRAWS}"))
+def _save(pruned: Any, tokenizer: Any, output: Path, portable: bool) -> list[str]:
+    """Returns what there is to say of it."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        attach(pruned).save(output, tokenizer=tokenizer, portable=portable)
+    opener = "transformers" if portable else "attnhead_ext.load"
+    return [f"Saved to {output}, which {opener} opens.", *(f"Note: {x.message}." for x in caught)]
 
+
+def _table(
+    task: Task, original: Any, pruned: Any, before: Quality, after: Quality, randoms: list[Quality]
+) -> Table:
     table = Table(
         "", *(Column(x, justify="right") for x in ("before", "after", "random")), box=None
     )
     models = (original, pruned)
     table.add_row("heads", *(str(len(attach(model).names)) for model in (*models, pruned)))
-    table.add_row(task.measure, *qualities[:2], ", ".join(qualities[2:]))
+    table.add_row(task.measure, str(before), str(after), ", ".join(map(str, randoms)))
+    table.add_row(
+        "95% interval", *(" to ".join(map(x.text, x.interval())) for x in (before, after))
+    )
     table.add_row("parameters", *(f"{model.num_parameters():,}" for model in models))
     table.add_row("size", *(f"{model.get_memory_footprint() / 1e6:,.1f} MB" for model in models))
-    table.add_row("speed", "1.00x", f"{_speedup(task, *models, judging):.2f}x")
-    console = Console(highlight=False, markup=False, emoji=False, width=100)
-    console.print(table)
-    console.print("Removed:", *(head for head in heads.names if head in removed))
-    console.print(f"Saved to {output}, which attnhead_ext.load opens.", soft_wrap=True)
+    return table
+
+
+def _verdict(before: Quality, after: Quality, randoms: list[Quality]) -> str:
+    tokens = "" if after.is_accuracy else f" ({int(after.counts.sum()):,} tokens)"
+    verdicts = Counter(after.against(x) for x in randoms)
+    others = " and ".join(f"{verdict} {count}" for verdict, count in sorted(verdicts.items()))
+    return (
+        f"On {len(after.sums):,} examples{tokens}, the pruned model is {after.against(before)} the "
+        f"original. It is {others} of the {len(randoms)} random choices."
+    )
 
 
 def _count(amount: str, heads: int) -> int:

@@ -2,9 +2,10 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from attnhead_ext.analysis import attach, json_rows, repeated_tokens, report, text_model
-from attnhead_ext.cli import _session
+from attnhead_ext.cli import _outputs, _session
 
 TEXT = (
     "Captain Orla Venn sailed the Grey Heron past Tolmouth at dawn. By noon the fog had lifted, "
@@ -13,17 +14,21 @@ TEXT = (
 
 
 def scan(name: str, device: str, json_file: Path | None, output: Path | None, text: str) -> None:
-    _session.require_writable(json_file, output)
+    _outputs.require_writable(name, json_file, output)
+    _session.require_text(text)
     model, tokenizer = _session.open_model(name, device, "scan")
     heads = attach(model)
     with _session.status("scanning"):
         scores = heads.scan()
-    print(scores)
     if json_file is not None:
         content = {"model": name, "recipe": scores.recipe, "heads": json_rows(scores)}
         json_file.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
-    if output is None:
-        return
+    if output is not None:
+        output.write_text(_page(heads, tokenizer, name, scores, text), encoding="utf-8")
+    print(scores, flush=True)  # last, since a pipe may be closed
+
+
+def _page(heads: Any, tokenizer: Any, name: str, scores: Any, text: str) -> str:
     if tokenizer is None:
         length = min(scores.recipe["length"], 15)
         tokens, _ = repeated_tokens(
@@ -33,4 +38,4 @@ def scan(name: str, device: str, json_file: Path | None, output: Path | None, te
     else:
         tokens, labels = _session.tokenized(tokenizer, text)
     with _session.status("writing the report"):
-        output.write_text(report(heads, name, scores, tokens, labels), encoding="utf-8")
+        return report(heads, name, scores, tokens, labels)

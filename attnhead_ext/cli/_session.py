@@ -1,6 +1,9 @@
-"""What the commands on models share: opening one, output files, and showing progress."""
+"""What the commands on models share: opening one, reading text, and showing progress."""
 
-from collections.abc import Iterable, Sequence
+import re
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,7 +12,7 @@ from rich.console import Console
 from rich.progress import track
 
 from attnhead_ext._extras import require
-from attnhead_ext.analysis import MANIFEST, attach, load, own_tokenizer, text_model
+from attnhead_ext.analysis import attach, load, own_tokenizer, text_model
 
 Item = TypeVar("Item")
 
@@ -24,23 +27,24 @@ def open_model(name: str, device: str, task: str) -> tuple[Any, Any]:
     transformers.logging.set_verbosity_error()
     if not Console(stderr=True).is_terminal:
         transformers.logging.disable_progress_bar()
-    model = load(name) if Path(name, MANIFEST).exists() else _pretrained(name)
+    with _opening(f"cannot load {name} from a folder or the hub"):
+        model = load(name)
     text_model(attach(model.to(device))._attached, task)
-    return model, own_tokenizer(model)
+    with _opening(f"cannot load the tokenizer of {name}"):
+        has_files = Path(name, "tokenizer.json").exists()
+        return model, own_tokenizer(model, is_expected=has_files)
 
 
-def _pretrained(name: str) -> Any:
-    import transformers
-    from safetensors import SafetensorError
-
+@contextmanager
+def _opening(failure: str) -> Iterator[None]:
+    """transformers reports a damaged file in any way at all."""
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        saved_as = (config.architectures or ["AutoModel"])[0]
-        kind: Any = getattr(transformers, saved_as, transformers.AutoModel)
-        return kind.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise OSError(f"cannot load {name} from a folder or the hub: {cause}") from error
+        yield
+    except (ImportError, MemoryError):
+        raise
+    except Exception as error:
+        cause = textwrap.shorten(str(error) or "no cause was given", 300)
+        raise OSError(f"{failure}: {type(error).__name__}: {cause}") from error
 
 
 def require_tokenizer(tokenizer: Any, name: str) -> None:
@@ -56,12 +60,10 @@ def tokenized(tokenizer: Any, text: str) -> tuple[torch.Tensor, list[str]]:
     return torch.tensor([ids]), [tokenizer.decode([x]) for x in ids]
 
 
-def require_writable(*files: Path | None) -> None:
-    """Before the work, and not after it."""
-    for file in files:
-        if file is not None and (file.is_dir() or not file.parent.is_dir()):
-            cause = "it is a folder" if file.is_dir() else f"there is no folder {file.parent}"
-            raise OSError(f"cannot write {file}: {cause}")
+def require_text(text: str) -> None:
+    """Python keeps an argument's stray bytes as surrogates."""
+    if re.search("[\ud800-\udfff]", text):
+        raise ValueError("--text is not UTF-8")
 
 
 def status(text: str) -> Any:

@@ -2,17 +2,15 @@
 
 from pathlib import Path
 
-from attnhead_ext._extras import require
 from attnhead_ext.analysis import attach, draw, most_tokens, parse_name, pooled_pattern
-from attnhead_ext.cli import _session
+from attnhead_ext.cli import _outputs, _session
 
 
 def show(name: str, device: str, head: str, text: str, output: Path) -> None:
-    require("hf", "matplotlib")
     parse_name(head)
-    if output.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise ValueError(f"{output} must end in .png, .svg or .pdf")
-    _session.require_writable(output)
+    _outputs.require_picture(output)
+    _outputs.require_writable(name, output)
+    _session.require_text(text)
     model, tokenizer = _session.open_model(name, device, "show")
     _session.require_tokenizer(tokenizer, name)
     tokens, labels = _session.tokenized(tokenizer, text)

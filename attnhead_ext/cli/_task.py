@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from attnhead_ext.analysis import IGNORED, example_losses, most_tokens, predicts_next_token
 from attnhead_ext.cli._examples import Examples
+from attnhead_ext.cli._quality import Quality
 
 Batch = dict[str, Tensor]
 
@@ -51,8 +52,8 @@ class Task:
         return batches
 
     @torch.no_grad()
-    def quality(self, model: Any, batches: Iterable[Batch]) -> str:
-        total, count = 0.0, 0
+    def quality(self, model: Any, batches: Iterable[Batch]) -> Quality:
+        found = []
         for batch in batches:
             batch = {name: x.to(model.device) for name, x in batch.items()}
             if self.classes is None:
@@ -60,8 +61,9 @@ class Task:
             else:
                 labels = batch.pop("labels")[:, 0]
                 sums, counts = model(**batch).logits.argmax(-1) == labels, torch.ones_like(labels)
-            total, count = total + sums.sum().item(), count + int(counts.sum())
-        return f"{total / count:.2%}" if self.classes else f"{math.exp(total / count):,.2f}"
+            found.append(torch.stack([sums.double(), counts.double()]).cpu())
+        sums, counts = torch.cat(found, 1)
+        return Quality(sums, counts, is_accuracy=self.classes is not None)
 
     def _labelled(self, examples: Examples) -> list[dict[str, list[int]]]:
         encoded = self._tokenizer(*examples.texts, truncation=True, max_length=self._length)

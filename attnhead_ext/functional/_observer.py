@@ -11,6 +11,10 @@ from attnhead_ext.spec import Problem
 
 
 class Observer:
+    def needed(self, problem: Problem) -> Problem:
+        """What must be computed of the next call. `attended` then gets that, and makes it whole."""
+        return problem
+
     def attended(self, problem: Problem, out: Tensor, added_keys: int) -> Tensor:
         """Returns what takes the place of `out`. The last `added_keys` keys are no tokens."""
         return out

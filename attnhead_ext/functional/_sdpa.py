@@ -8,7 +8,7 @@ from torch import Tensor
 from attnhead_ext import spec
 from attnhead_ext.autograd import attend
 from attnhead_ext.functional._inputs import Inputs, checked_inputs, is_causal_limit
-from attnhead_ext.functional._observer import observed
+from attnhead_ext.functional._observer import current_observer, observed
 
 
 def scaled_dot_product_attention(
@@ -32,9 +32,9 @@ def scaled_dot_product_attention(
 def sdpa_in_torchs_layout(
     query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any
 ) -> Tensor:
-    """Torch's fused kernels lay the output out as the query is, and models take views of it."""
-    tokens_first = query.ndim == 4 and not query.is_nested and query.stride(1) < query.stride(2)
-    return _sdpa(query, key, value, *rest, **options, tokens_first=tokens_first)
+    """For an attached model. Torch's fused kernels lay the output out as the query is, and models
+    take views of it."""
+    return _sdpa(query, key, value, *rest, **options, is_in_model=True)
 
 
 def _sdpa(
@@ -47,7 +47,7 @@ def _sdpa(
     scale: float | None = None,
     enable_gqa: bool = False,
     *,
-    tokens_first: bool = False,
+    is_in_model: bool = False,
 ) -> Tensor:
     spec.require_flag("is_causal", is_causal)
     spec.require_flag("enable_gqa", enable_gqa)
@@ -68,10 +68,16 @@ def _sdpa(
         scale=scale,
         dropout_p=dropout_p,
         from_start=from_start,
-        tokens_first=tokens_first,
+        tokens_first=is_in_model and _has_tokens_first(query),
     )
+    if is_in_model and (observer := current_observer()) is not None:
+        problem = observer.needed(problem)
     out, _ = attend(problem, needs_lse=False)
     return spec.shaped_like_inputs(observed(problem, out), query, key, value)
+
+
+def _has_tokens_first(query: Tensor) -> bool:
+    return query.ndim == 4 and not query.is_nested and query.stride(1) < query.stride(2)
 
 
 def _group_heads(q: Tensor, k: Tensor, v: Tensor) -> Inputs:

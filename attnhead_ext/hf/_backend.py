@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from attnhead_ext import autograd, hooks
+from attnhead_ext import autograd, hooks, spec
 from attnhead_ext.hf import _call, _mask, _paged_call
 from attnhead_ext.hf._cache_layer import NewTokens
 from attnhead_ext.hf._layer import ATTRIBUTE, BACKEND, Layer
@@ -36,8 +37,18 @@ def attention(
     if layer is not None and layer.is_pruned and not layer.heads:
         return _of_no_heads(query, value, key.shape[-2], shows_patterns)
     call = _call.checked(module, query, key, value, *others, **options)
-    out, patterns = _run(call, shows_patterns)
-    return (out, patterns) if layer is None else _edited(layer, module, call, out, patterns)
+    if layer is None:
+        return _run(call, shows_patterns)
+    if layer.is_full_width and not shows_patterns and _only_decodes(layer, module, query):
+        # Copying the cache of the heads that are left would take longer than reading it all.
+        return layer.at_full_width(spec.select(_run(call, False)[0], 2, layer.heads), 2), None
+    call = call.with_only_heads(layer.heads) if layer.is_full_width else call
+    return _edited(layer, module, call, *_run(call, shows_patterns))
+
+
+def _only_decodes(layer: Layer, module: nn.Module, query: Tensor) -> bool:
+    may_train = module.training or torch.is_grad_enabled()
+    return not (may_train or layer.hooks) and query.shape[2] == 1
 
 
 @autograd.torch_internals.not_compiled
@@ -59,6 +70,8 @@ def _with_our_cache(
         cache.seen += key.shape[-2]
         return _of_no_heads(query, value, cache.seen, shows_patterns)
     call = _call.checked(module, query, key, value, *others, cache.seen, **options)
+    if layer is not None and layer.is_full_width:
+        call = call.with_only_heads(layer.heads)
     is_watched = shows_patterns or (layer is not None and len(layer.hooks) > 0)
     out, patterns = _paged_call.attend(cache, call, may_drop=not is_watched), None
     if is_watched:
@@ -67,6 +80,8 @@ def _with_our_cache(
             patterns = autograd.chosen_pattern(watched.problem(), None).detach()
         if layer is not None:
             out, patterns = _edited(layer, module, watched, out, patterns)
+    elif layer is not None and layer.is_full_width:
+        out = layer.at_full_width(out, 2)
     cache.drop_unseen()
     if key.shape[-2] > 1:
         cache.trim()
@@ -79,16 +94,16 @@ def _edited(
     edited, out = layer.edited(call, out, module)
     if patterns is not None and isinstance(edited, hooks.sites.EditedCall):
         patterns = hooks.sites.patterns_of(edited, range(out.shape[2]))
-    return out, patterns
+    return layer.at_full_width(out, 2) if layer.is_full_width else out, patterns
 
 
 def _of_no_heads(
     query: Tensor, value: Tensor, keys: int, shows_patterns: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """One head of zeros stands in."""
-    batch, _, queries, _ = query.shape
+    """The model still hands over heads of zeros: one, or all at full width."""
+    batch, heads, queries, _ = query.shape
     patterns = query.new_zeros(batch, 0, queries, keys) if shows_patterns else None
-    return query.new_zeros(batch, queries, 1, value.shape[-1]), patterns
+    return query.new_zeros(batch, queries, heads, value.shape[-1]), patterns
 
 
 def _run(call: _call.Call, shows_patterns: bool) -> tuple[Tensor, Tensor | None]:

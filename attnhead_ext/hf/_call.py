@@ -1,5 +1,6 @@
 """One call of a transformers attention layer, as a Problem."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -76,6 +77,25 @@ class Call:
         elif may_pack or visible.offsets is None:  # packed sequences' seeds do not fit their rows
             problem = problem._replace(dropout_p=self.dropout_p, seeds=self.seeds)
         return problem
+
+    def with_only_heads(self, heads: Sequence[int]) -> "Call":
+        count = self.q.shape[1]
+        kv_heads, kv_of_head = spec.kv_heads_left(heads, count // self.k.shape[1])
+
+        def own(x: Any, dims_after: int) -> Any:
+            dim = -1 if x is None else x.ndim - 1 - dims_after
+            return spec.select(x, dim, heads) if dim >= 0 and x.shape[dim] == count else x
+
+        return replace(
+            self,
+            q=own(self.q, 2),
+            k=spec.select(self.k, 1, kv_heads),
+            v=spec.select(self.v, 1, kv_heads),
+            visible=replace(self.visible, mask=own(self.visible.mask, 2)),
+            sinks=own(self.sinks, 0),
+            bias=own(self.bias, 2),
+            kv_of_head=kv_of_head,
+        )
 
     @property
     def model_window(self) -> int | None:

@@ -47,6 +47,14 @@ def find_layers(model: Any) -> dict[str, Layer]:
     return layers
 
 
+def built_kv_heads(attention: nn.Module, layer: hooks.Layer) -> int:
+    """Before any pruning. Outside transformers, each head counts as having its own."""
+    if not hasattr(attention, "num_key_value_groups"):
+        return layer.built
+    config = getattr(attention, "config", None)
+    return getattr(config, "num_key_value_heads", None) or layer.built
+
+
 def config_of(attention: nn.Module, model: Any) -> Any:
     return getattr(attention, "config", model.config)
 
@@ -57,4 +65,6 @@ def _kind(path: str, attention: nn.Module) -> hooks.Kind:
 
     if says("is_cross_attention") or re.search("cross|encdec|encoder_attn", path.lower()):
         return "cross"
-    return "decoder" if says("is_causal", "is_decoder") else "encoder"
+    # CLIP's text tower says that it is causal only as it calls.
+    is_clips = getattr(getattr(attention, "config", None), "model_type", "") == "clip_text_model"
+    return "decoder" if is_clips or says("is_causal", "is_decoder") else "encoder"

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 # The functions of masking_utils that make the parts of a mask, and for each the variable that its
 # result closes over.
@@ -84,3 +84,39 @@ def origin_of(mask_function: Any) -> tuple[str | None, Any]:
     maker = mask_function.__qualname__.split(".")[0]
     is_known = maker in MASK_MAKERS and MASK_MAKERS[maker] in given
     return (maker, given[MASK_MAKERS[maker]]) if is_known else (None, None)
+
+
+def size_static_caches_lazily(model: Any) -> None:
+    """From the first keys that they get, and not from the configuration's count of heads."""
+    vars(model)["_get_static_cache_init_shape"] = _no_shape
+
+
+def _no_shape() -> None:
+    return None
+
+
+def name_in_checkpoints(model: Any, key: str) -> str:
+    """`save_pretrained` gives some families' weights the names that they had in older releases."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return str(*revert_weight_conversion(model, {key: Tensor()}))
+
+
+def file_of_model(model: str, name: str, **where: Any) -> str | None:
+    """Its path, in a folder or in the hub's cache, or None if the model has no such file."""
+    from transformers.utils.hub import cached_file
+
+    return cached_file(
+        model,
+        name,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+        **where,
+    )
+
+
+def expect_missing_weights(model: Any, pattern: str) -> None:
+    model._keys_to_ignore_on_load_missing = {
+        *(model._keys_to_ignore_on_load_missing or ()),
+        pattern,
+    }

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from attnhead_ext import spec
 from attnhead_ext.autograd import enclosing_checkpoints, torch_internals
 from attnhead_ext.functional import Observer, current_observer, observing, sdpa_in_torchs_layout
 from attnhead_ext.hooks._call import FunctionCall, hides_later_keys
@@ -137,6 +138,11 @@ class _Forward(Observer):
         self._checkpoints = _open_checkpoints()
         self._may_train = torch.is_grad_enabled() or self._checkpoints > 0
 
+    def needed(self, problem: Problem) -> Problem:
+        if self.calls < len(self._layers) and _has_pruned_heads(self._layers[self.calls], problem):
+            return spec.with_only_heads(problem, self._layers[self.calls].heads)
+        return problem
+
     def attended(self, problem: Problem, out: Tensor, added_keys: int) -> Tensor:
         if self._may_train and _open_checkpoints() > self._checkpoints:
             raise NotImplementedError(
@@ -145,9 +151,28 @@ class _Forward(Observer):
                 "move that part into a module of its own"
             )
         self.calls += 1
-        if self.calls > len(self._layers) or not self._layers[self.calls - 1].heads:
+        if self.calls > len(self._layers):
             return out
-        layer, call = self._layers[self.calls - 1], FunctionCall(problem, added_keys)
+        layer, dim = self._layers[self.calls - 1], out.ndim - 3
+        if not layer.is_full_width:
+            return self._edited(layer, problem, out, added_keys)
+        if layer.built == 1:  # which has no dimension for its heads, maybe
+            return torch.zeros_like(out)
+        if _has_pruned_heads(layer, problem):
+            problem = problem if problem.page_table is None else spec.without_pages(problem)
+            problem, out = (
+                spec.with_only_heads(problem, layer.heads),
+                spec.select(out, dim, layer.heads),
+            )
+        out = self._edited(layer, problem, out, added_keys)
+        if not problem.tokens_first:
+            return layer.at_full_width(out, dim)
+        return layer.at_full_width(out.transpose(dim, dim + 1), dim + 1).transpose(dim, dim + 1)
+
+    def _edited(self, layer: Layer, problem: Problem, out: Tensor, added_keys: int) -> Tensor:
+        if not layer.heads:
+            return out
+        call = FunctionCall(problem, added_keys)
         if layer.kind is None and layer.hooks:
             layer.kind = self._kind(problem)
         by_token = call.by_token(out)
@@ -165,6 +190,10 @@ class _Forward(Observer):
             return "encoder"
         query, key, *_ = (x for x in self._arguments if x is not None)
         return "encoder" if query is key or torch.equal(query, key) else "cross"
+
+
+def _has_pruned_heads(layer: Layer, problem: Problem) -> bool:
+    return layer.is_full_width and 1 < layer.built == problem.q.shape[-3]
 
 
 def _open_checkpoints() -> int:

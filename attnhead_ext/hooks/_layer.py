@@ -8,6 +8,7 @@ from weakref import WeakSet
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from attnhead_ext import spec
 from attnhead_ext.autograd import Checkpoints, enclosing_checkpoints
 from attnhead_ext.hooks._call import Call
 
@@ -28,6 +29,8 @@ class Layer:
     kinds_by_depth: tuple[Kind, ...] = ()  # on the example
     # Whether cross-attention has the queries of the self-attention before it. None if unknown.
     shares_queries: bool | None = None
+    # Pruned, but the model's code still has every head, with zeros for those that are gone.
+    is_full_width: bool = False
     hooks: list[tuple[int, Hook]] = field(default_factory=list)  # in the order of their stages
     views: "WeakSet[Any]" = field(default_factory=WeakSet)
     logs: "WeakSet[_Log]" = field(default_factory=WeakSet)  # of the checkpoints that still live
@@ -40,6 +43,10 @@ class Layer:
     def awaits_backward(self) -> bool:
         """Whether a checkpoint has yet to apply some edit again."""
         return any(log.backward_pass is None and any(log.calls) for log in self.logs)
+
+    def at_full_width(self, out: Tensor, dim: int) -> Tensor:
+        """From the outputs of the heads that are left."""
+        return spec.scatter_runs(out, dim, spec.runs_of(self.heads, self.built))
 
     def edited(self, call: Call, out: Tensor, owner: object) -> tuple[Call, Tensor]:
         """What the hooks make of them. A recomputation gets its forward pass's edits instead."""

@@ -3,14 +3,16 @@
 from attnhead_ext.nn._function import multi_head_attention_forward
 from attnhead_ext.nn._head import AttentionHead
 from attnhead_ext.nn._low_rank import LowRank
-from attnhead_ext.nn._multihead import MultiheadAttention
+from attnhead_ext.nn._multihead import KEPT_HEADS, MultiheadAttention, as_ours
 from attnhead_ext.nn._slices import keep_heads
 from attnhead_ext.nn._torch_arguments import on_nested
 
 __all__ = [
+    "KEPT_HEADS",
     "AttentionHead",
     "LowRank",
     "MultiheadAttention",
+    "as_ours",
     "keep_heads",
     "multi_head_attention_forward",
     "on_nested",

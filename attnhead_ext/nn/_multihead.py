@@ -12,10 +12,10 @@ from attnhead_ext.functional import checked_inputs, observed
 from attnhead_ext.nn import _torch_arguments
 from attnhead_ext.nn._head import AttentionHead
 from attnhead_ext.nn._low_rank import LowRank
-from attnhead_ext.nn._slices import keep_heads
+from attnhead_ext.nn._slices import keep_heads, plain_parameter
 from attnhead_ext.spec import Problem
 
-_KEPT_HEADS = "kept_heads"  # in the state_dict of a pruned module
+KEPT_HEADS = "kept_heads"  # in the state_dict of a pruned module
 
 
 class MultiheadAttention(autograd.torch_internals.WithOwnState, nn.MultiheadAttention):
@@ -43,7 +43,10 @@ class MultiheadAttention(autograd.torch_internals.WithOwnState, nn.MultiheadAtte
         spec.require_head_dim("each head", embed_dim // num_heads)
         options = (bias, add_bias_kv, add_zero_attn, kdim, vdim, batch_first, device, dtype)
         super().__init__(embed_dim, num_heads, spec.checked_rate("dropout", dropout), *options)
-        self._kept = tuple(range(num_heads))
+        self._add_own_parts()
+
+    def _add_own_parts(self) -> None:
+        self._kept = tuple(range(self.num_heads))
         self.register_parameter("gates", None)
         self.register_forward_pre_hook(_stay_out_of_the_fast_path)
 
@@ -121,14 +124,18 @@ class MultiheadAttention(autograd.torch_internals.WithOwnState, nn.MultiheadAtte
         if not removed:
             return
         kept = [index for index in range(self.num_heads) if index not in removed]
-        for name in ("in_proj_weight", "in_proj_bias"):
-            keep_heads(self, name, 0, kept, self.head_dim, parts=3)
-        for name in ("q_proj_weight", "k_proj_weight", "v_proj_weight"):
-            keep_heads(self, name, 0, kept, self.head_dim)
-        for name in ("bias_k", "bias_v"):
-            keep_heads(self, name, 2, kept, self.head_dim)
-        keep_heads(self, "gates", 0, kept, 1)
-        keep_heads(self.out_proj, "weight", 1, kept, self.head_dim)
+        size = self.head_dim
+        cuts = [  # each with the dimension that has the heads, a head's size there, and its parts
+            *((self, name, 0, size, 3) for name in ("in_proj_weight", "in_proj_bias")),
+            *((self, f"{name}_proj_weight", 0, size, 1) for name in "qkv"),
+            *((self, name, 2, size, 1) for name in ("bias_k", "bias_v")),
+            (self, "gates", 0, 1, 1),
+            (self.out_proj, "weight", 1, size, 1),
+        ]
+        for module, name, *_ in cuts:
+            plain_parameter(module, name)
+        for module, name, dim, d_head, parts in cuts:
+            keep_heads(module, name, dim, kept, d_head, parts)
         self._kept = tuple(self._kept[index] for index in kept)
         self.num_heads, self.out_proj.in_features = len(kept), len(kept) * self.head_dim
 
@@ -226,24 +233,38 @@ class MultiheadAttention(autograd.torch_internals.WithOwnState, nn.MultiheadAtte
 
     def _add_own_state(self, state: dict[str, Tensor], prefix: str) -> None:
         if self.num_heads != self._built_heads:
-            state[prefix + _KEPT_HEADS] = torch.tensor(self._kept, dtype=torch.long)
+            state[prefix + KEPT_HEADS] = torch.tensor(self._kept, dtype=torch.long)
 
     def _take_own_state(self, state: dict[str, Tensor], prefix: str) -> None:
         """Takes on the state's pruning and gates."""
-        if prefix + _KEPT_HEADS in state:
+        if prefix + KEPT_HEADS in state:
             kept, mix = (
-                state.pop(prefix + _KEPT_HEADS).tolist(),
+                state.pop(prefix + KEPT_HEADS).tolist(),
                 state.get(prefix + "out_proj.weight"),
             )
             fits = mix is not None and mix.shape == (self.embed_dim, len(kept) * self.head_dim)
             if not fits or kept != [number for number in self._kept if number in kept]:
                 raise ValueError(
-                    f"{prefix}{_KEPT_HEADS} is {kept}, which does not go with {prefix}out_proj."
+                    f"{prefix}{KEPT_HEADS} is {kept}, which does not go with {prefix}out_proj."
                     f"weight, or with this module's heads, {list(self._kept)}"
                 )
             self.prune(set(self._kept) - set(kept))
         if prefix + "gates" in state:
             self.add_gates()
+
+
+def as_ours(module: nn.MultiheadAttention) -> MultiheadAttention:
+    """Turns torch's module into ours, in place. Only ours can do with fewer heads."""
+    if not isinstance(module, MultiheadAttention):
+        if type(module) is not nn.MultiheadAttention:
+            raise NotImplementedError(
+                f"{type(module).__name__} is a subclass of MultiheadAttention, whose code may need "
+                "all its heads. Derive it from attnhead_ext.MultiheadAttention"
+            )
+        module.__class__ = MultiheadAttention
+        assert isinstance(module, MultiheadAttention)
+        module._add_own_parts()
+    return module
 
 
 def _stay_out_of_the_fast_path(*_: Any) -> None:

@@ -3,8 +3,14 @@
 Private. The names here are for the other packages of attnhead_ext.
 """
 
-from attnhead_ext.spec._groups import MAX_UNEVEN_HEADS, group_ends, with_even_groups
-from attnhead_ext.spec._indexing import select
+from attnhead_ext.spec._groups import (
+    MAX_UNEVEN_HEADS,
+    group_ends,
+    kv_heads_left,
+    with_even_groups,
+    with_only_heads,
+)
+from attnhead_ext.spec._indexing import Runs, gather_runs, runs_of, scatter_runs, select
 from attnhead_ext.spec._inputs import (
     arithmetic_dtype,
     checked_input,
@@ -78,6 +84,7 @@ __all__ = [
     "Options",
     "Pages",
     "Problem",
+    "Runs",
     "SequenceOptions",
     "Window",
     "arithmetic_dtype",
@@ -95,7 +102,9 @@ __all__ = [
     "curve_derivatives",
     "dense_mask",
     "describe",
+    "gather_runs",
     "group_ends",
+    "kv_heads_left",
     "map_stats",
     "prepare_inputs",
     "read_pages",
@@ -111,6 +120,8 @@ __all__ = [
     "require_shape",
     "require_sizes",
     "require_tensor",
+    "runs_of",
+    "scatter_runs",
     "select",
     "shaped_like_inputs",
     "stats_by_name",
@@ -121,6 +132,7 @@ __all__ = [
     "with_dimensions",
     "with_even_groups",
     "with_heads",
+    "with_only_heads",
     "without_expansion",
     "without_pages",
 ]

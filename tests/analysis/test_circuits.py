@@ -6,25 +6,49 @@ from torch.testing import assert_close
 
 import attnhead_ext as ah
 import models
-from attnhead_ext.hf._families import family_of
 from models import assert_near
 
 
 def without_biases(kind):
-    model = models.small(kind)
+    model = models.small(kind, **{"clip_qkv": None} if kind == "olmo" else {})
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             parameter.data.zero_()
     return model
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "bert", "distilbert", "vit", "llama", "gemma2"])
+def centres(norm):
+    return "LayerNorm" in type(norm).__name__ and "T5" not in type(norm).__name__
+
+
+def normalized(x, norm):
+    x = x - x.mean(-1, keepdim=True) * centres(norm)
+    return x / x.square().mean(-1, keepdim=True).sqrt()
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "gpt2",
+        "bert",
+        "distilbert",
+        "vit",
+        "llama",
+        "gemma2",
+        "gemma3_text",
+        "phi3",
+        "olmo",
+        "gpt_neox",
+        "dinov2",
+        "clip",
+    ],
+)
 @torch.no_grad()
 def test_circuits_explain_a_head_from_the_stream_before_its_norm(kind):
     model, seen = without_biases(kind), {}
     heads = ah.attach(model)
     heads.prune([f"1.{head}" for head in (0, 1, 2, 3, 5)])
-    family = family_of(model, [], "")
+    family = heads._attached.blocks("")[0].family
     blocks = [model.get_submodule(x.removesuffix(f".{family.attention}")) for x in heads.layers]
     norm = blocks[0 if family.first_norm else 1].get_submodule(family.norm)
     norm.register_forward_pre_hook(lambda _, given: seen.update(x=given[0]))
@@ -34,18 +58,65 @@ def test_circuits_explain_a_head_from_the_stream_before_its_norm(kind):
         model(**models.inputs(model))
 
     x, out, pattern = seen["x"], seen["out"], recording.pattern("1.4")
+    if family.out_scale:
+        out = out * blocks[1].get_parameter(family.out_scale)
+    x, out = normalized(x, norm), out - out.mean(-1, keepdim=True) * centres(norm)
     if family.rotary:
-        x = x / x.square().mean(-1, keepdim=True).sqrt()
         assert "rotary" in repr(heads.qk_circuit("1.4"))
         assert "rotary" in str(heads.composition("1.4", "k"))
         assert "rotary" not in str(heads.composition("1.4", "v"))
     else:
-        x, out = x / x.std(-1, correction=0, keepdim=True), out - out.mean(-1, keepdim=True)
         scores = x @ heads.qk_circuit("1.4").full() @ x.mT / 8**0.5
-        assert_near(ah.masked_softmax(scores, causal=kind == "gpt2"), pattern, 1e-3)
+        assert_near(ah.masked_softmax(scores, causal=heads.kinds[1] == "decoder"), pattern, 1e-3)
     if family.out_norm:
         out = out * (1 + blocks[1].get_submodule(family.out_norm).weight)
     assert_near(pattern @ x @ heads.ov_circuit("1.4").full(), out, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "layer", "of_queries", "of_keys", "out"),
+    [
+        ("t5", 6, "decoder.block.1.layer.1.layer_norm", "encoder.final_layer_norm", "o"),
+        (
+            "whisper",
+            6,
+            "decoder.layers.1.encoder_attn_layer_norm",
+            "encoder.layer_norm",
+            "out_proj",
+        ),
+        (
+            "bart",
+            6,
+            "decoder.layers.1.self_attn_layer_norm",
+            "encoder.layers.2.final_layer_norm",
+            "out_proj",
+        ),
+        ("bart", 5, "decoder.layers.0.final_layer_norm", None, "out_proj"),
+        ("bart", 3, "decoder.layernorm_embedding", None, "out_proj"),
+    ],
+)
+@torch.no_grad()
+def test_circuits_of_an_encoder_and_a_decoder(kind, layer, of_queries, of_keys, out):
+    heads, seen, name = ah.attach(model := without_biases(kind)), {}, f"{layer}.4"
+    heads.prune([f"{layer}.{head}" for head in (0, 1, 2, 3, 5)])
+    norms = [model.base_model.get_submodule(x) for x in (of_queries, of_keys or of_queries)]
+    for norm in norms:
+        norm.register_forward_pre_hook(lambda norm, given: seen.update({norm: given[0]}))
+    projection = model.get_submodule(f"{heads.layers[layer]}.{out}")
+    projection.register_forward_hook(lambda *call: seen.update(out=call[2]))
+    with heads.record(name) as recording:
+        model(**models.inputs(model))
+
+    (x, y), pattern = (normalized(seen[norm], norm) for norm in norms), recording.pattern(name)
+    scores = x @ heads.qk_circuit(name).full() @ y.mT / (1 if kind == "t5" else 8**0.5)
+    assert_near(ah.masked_softmax(scores, causal=of_keys is None), pattern, 2e-3)
+    written = seen["out"] - seen["out"].mean(-1, keepdim=True) * centres(norms[0])
+    assert_near(pattern @ y @ heads.ov_circuit(name).full(), written, 1e-3)
+    for site in "qk":
+        earlier = range(3) if site == "k" and of_keys else range(3, layer)
+        assert {int(x[0]) for x in heads.composition(name, site).top(99)} == set(earlier)
+    with pytest.raises(NotImplementedError, match="one residual stream"):
+        heads.logit_attribution(models.inputs(model), 0)
 
 
 @pytest.mark.parametrize("kind", ["q", "k", "v"])

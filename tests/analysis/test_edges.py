@@ -10,7 +10,20 @@ import models
 from hooked import Pair, all_but, in_turn, metric, replacing
 from models import assert_near
 
-each_family = pytest.mark.parametrize("kind", [*models.DECODERS, "bert", "distilbert", "vit"])
+each_family = pytest.mark.parametrize(
+    "kind",
+    [
+        *models.DECODERS,
+        "phi3",
+        "olmo",
+        "gemma3_text",
+        "gpt_neox",
+        "bert",
+        "distilbert",
+        "vit",
+        "dinov2",
+    ],
+)
 
 
 def gated(pair, gates, changes):
@@ -89,10 +102,10 @@ def test_pruned_heads_have_no_edges_and_no_attribution():
 
 
 def hold_the_scale(norm, given, out):
-    x = given[0] - given[0].mean(-1, keepdim=True) * isinstance(norm, nn.LayerNorm)
-    size = (
-        x.square().mean(-1, keepdim=True) + (getattr(norm, "eps", None) or norm.variance_epsilon)
-    ).sqrt()
+    is_olmos = type(norm).__name__ == "OlmoLayerNorm"
+    x = given[0] - given[0].mean(-1, keepdim=True) * (is_olmos or isinstance(norm, nn.LayerNorm))
+    epsilon = 1e-5 if is_olmos else getattr(norm, "eps", None) or norm.variance_epsilon
+    size = (x.square().mean(-1, keepdim=True) + epsilon).sqrt()
     bias = getattr(norm, "bias", 0)
     return (out - bias) * size / size.detach() + bias
 
@@ -169,7 +182,7 @@ def test_inputs_from_inference_mode():
 
 
 def test_an_unknown_family():
-    pair = Pair("gpt_neox")
+    pair = Pair("modernbert")
     with pytest.raises(NotImplementedError, match="edges does not know"):
         pair.heads.edges(pair.inputs, pair.source, metric)
     with pytest.raises(NotImplementedError, match="logit_attribution does not know"):

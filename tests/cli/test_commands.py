@@ -3,6 +3,8 @@
 import base64
 import json
 import re
+import subprocess
+import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -93,7 +95,18 @@ def test_prune_a_classifier(tmp_path, capsys):
     folder, data, labels = saved(tmp_path / "in", "distilbert"), tmp_path / "a.csv", [0, 1] * 20
     data.write_text("text,label\n" + "".join(map("{},{}\n".format, SENTENCES, labels)))
     assert not run(
-        "prune", folder, "--data", data, "--eval", data, "--remove", "50%", "-o", tmp_path / "out"
+        "prune",
+        folder,
+        "--data",
+        data,
+        "--eval",
+        data,
+        "--remove",
+        "50%",
+        "-o",
+        tmp_path / "out",
+        "--rounds",
+        2,
     )
 
     given = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(
@@ -105,13 +118,36 @@ def test_prune_a_classifier(tmp_path, capsys):
         torch.tensor(labels),
     )
     before, heads = model(**given).logits, ah.attach(model)
-    heads.prune(heads.importance({**given, "labels": labels}, normalize=True).top(9, largest=False))
+    for count in (4, 5):
+        table = heads.importance({**given, "labels": labels}, normalize=True)
+        heads.prune(table.top(count, largest=False))
     models.assert_near(after := loaded(**given).logits, model(**given).logits)
     accuracies = [f"{(x.argmax(1) == labels).float().mean():.2%}" for x in (before, after)]
     output = capsys.readouterr().out
     assert row(output, "accuracy")[:2] == accuracies
     assert row(output, "heads") == ["18", "9", "9"]
+    assert "On 40 examples, the pruned model is within noise of the original" in output
     assert not run("scan", tmp_path / "out")
+
+
+@pytest.mark.parametrize(("kind", "is_smaller"), [("llama", True), ("gpt2", False)])
+def test_prune_evenly_into_a_portable_model_with_a_plot(
+    tmp_path, monkeypatch, capsys, kind, is_smaller
+):
+    monkeypatch.chdir(tmp_path)
+    saved("model", kind)
+    (tmp_path / "a.csv").write_text("id,text\n0,\n" + "".join(f"1,{x}\n" for x in SENTENCES))
+    flags = "--remove 33% --even --portable --plot out/curve.svg -o out"
+    assert not run(*f"prune model --data a.csv --eval a.csv {flags}".split())
+    output, plain = (
+        capsys.readouterr().out,
+        transformers.AutoModelForCausalLM.from_pretrained("out"),
+    )
+    assert row(output, "heads") == ["18", "12", "12"]
+    assert row(output, "parameters")[is_smaller] == f"{plain.num_parameters():,}"
+    assert ("saved as zeros" not in output) == is_smaller
+    assert "Skipped 1 of a.csv's rows" in output
+    assert ElementTree.parse("out/curve.svg").getroot().tag.endswith("svg")
 
 
 @pytest.mark.parametrize("kind", ["llama", "bert"])
@@ -150,6 +186,13 @@ PRUNE = "prune model --data a.txt --eval a.txt"
         ("scan ./no/such/folder", "cannot load ./no/such/folder"),
         ("scan .", "cannot load ."),
         ("scan model --json no/a.json", "there is no folder no"),
+        ("scan model/config.json", "is a file"),
+        ("scan model --json model/config.json", "one of the model's own files"),
+        ("scan model --json x -o ./x", "both to be written to x"),
+        ("scan model -o a.html --text \udcff", "--text is not UTF-8"),
+        (f"{PRUNE} --remove 1 -o model/config.json/out", "cannot write model/config.json/out"),
+        (f"{PRUNE} --remove 1 --even -o out", "too little to leave even layers"),
+        (f"{PRUNE} --remove 1 --plot a.txt -o out", "must end in .png"),
         ("show model 9.9 --text w1 -o a.png", "there is no head 9.9"),
         ("show model five --text w1 -o a.png", "no head's name"),
         ("show model 0.0 --text w1 -o a.txt", "must end in .png"),
@@ -168,6 +211,38 @@ def test_a_mistake_gives_one_line(tmp_path, monkeypatch, capsys, command, messag
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("config.json", {"n_layer": 4}, "h.3.attn.c_attn.bias is missing"),
+        ("config.json", {"n_layer": 2}, "is unexpected"),
+        (
+            "config.json",
+            {"architectures": ["GPT2ForSequenceClassification"]},
+            "score.weight is missing",
+        ),
+        ("config.json", {"n_head": "six"}, "n_head"),
+        ("tokenizer.json", {"model": 3}, "cannot load the tokenizer"),
+    ],
+)
+def test_a_damaged_model_gives_one_line(tmp_path, capsys, file, change, message):
+    file = saved(tmp_path, "gpt2") / file
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    capsys.readouterr()
+    assert run("scan", tmp_path) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_files_are_written_though_the_pipe_is_closed(tmp_path):
+    command = [sys.executable, "-m", "attnhead_ext", "scan", saved(tmp_path / "in", "gpt2")]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*command, "-o", tmp_path / "a.html"], **pipes) as process:
+        process.stdout.close()
+        assert b"Error" not in process.stderr.read()
+    assert "</script>" in (tmp_path / "a.html").read_text()
 
 
 def test_a_missing_extra_gives_one_line(monkeypatch, capsys):

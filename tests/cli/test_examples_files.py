@@ -1,5 +1,9 @@
 """Files of examples, as people save them."""
 
+import gzip
+
+import datasets
+import pandas
 import pytest
 
 from attnhead_ext.cli._examples import Examples, read_examples
@@ -22,6 +26,7 @@ def read(folder, name, content, text_columns=None, label_column=None, classes=CL
             '\ufeffLabel; Review ;\r\n1;"""Fog"", again";\r\n;;\r\n0.0;NA;\r\n1;007;\r\n\r\n',
         ),
         ("a.csv", '\n,id,text,label\n0,a,"""Fog"", again",positive\n1,b,NA,negative\n2,c,007, 1\n'),
+        ("a.csv.gz", gzip.compress(b'text,label\n"""Fog"", again",True\nNA,false\n007,TRUE')),
         ("a.tsv", 'sentence\tlabel\n"Fog", again\t1\nNA\t0\n007\t1\n'),
         ("a.tsv", 'sentence\tlabel\n"""Fog"", again"\t1\nNA\t0\n007\t1\n'),
         (
@@ -35,9 +40,38 @@ def test_forms_of_one_table(tmp_path, name, content):
     assert read(tmp_path, name, content) == EXPECTED
 
 
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("a.parquet", pandas.DataFrame.to_parquet),
+        ("a.xlsx", pandas.DataFrame.to_excel),
+        ("a.json", lambda rows, file: rows.to_json(file, orient="records", indent=2)),
+        ("a.jsonl.gz", lambda rows, file: rows.to_json(file, orient="records", lines=True)),
+        ("a", lambda rows, file: datasets.Dataset.from_pandas(rows).save_to_disk(file)),
+    ],
+)
+def test_what_libraries_save(tmp_path, name, save):
+    rows = pandas.DataFrame(
+        {"text": [*EXPECTED.texts[0], None], "label": [True, False, True, True]}
+    )
+    save(rows, tmp_path / name)
+    found = read_examples(tmp_path / name, None, None, CLASSES)
+    assert found == Examples(EXPECTED.texts, EXPECTED.labels, skipped=1)
+
+
+def test_quotes_in_a_tsv(tmp_path):
+    apart = read(tmp_path, "a.tsv", 'text\tlabel\n"Fog\t1\nand\t0\nrain"\t1\n')
+    assert apart == Examples([['"Fog', "and", 'rain"']], [1, 0, 1])
+    assert read(tmp_path, "a.tsv", 'text\tlabel\n"Fog\nrain"\t1\n') == Examples(
+        [["Fog\nrain"]], [1]
+    )
+
+
 def test_pairs_and_files_without_labels(tmp_path):
     assert read(tmp_path, "a.csv", "a,b,y\nx,z,1", ["b", "a"], "y") == Examples([["z"], ["x"]], [1])
     assert read(tmp_path, "a.csv", "id,text\n1,x", classes=None) == Examples([["x"]])
+    one_column = read(tmp_path, "a.csv", 'review\nfog, again\n"a, b"', classes=None)
+    assert one_column == Examples([["fog, again", "a, b"]])
     assert read(tmp_path, "a.txt", "x,1\r\ny", classes=None) == Examples([["x,1\ny"]])
 
 
@@ -52,12 +86,21 @@ def test_pairs_and_files_without_labels(tmp_path):
         ("a.csv", "text,label\nfog, again,1", "rows do not fit its header.*line 2"),
         ("a.csv", "text,label\nx,1\n\ny,-1", "row 4 has the label '-1'.*0 or NEGATIVE"),
         ("a.csv", "text,label\nx,1\ny", "row 3 has the label ''"),
-        ("a.csv", "text,label\n,1", "row 2 has no text"),
+        ("a.csv", "text,label\n,1", "no row has a text"),
+        ("a.csv", "id,label\n17,1\n18,0", "'id' has only numbers"),
+        (
+            "a.json",
+            '{"text": {"0": "x"}, "label": {"0": 1}}',
+            "a dict as its text.*orient='records'",
+        ),
+        ("a.jsonl", '{"text": [{"role": "user"}], "label": 1}', "row 1 has a list as its text"),
+        ("a.parquet", "fog", "[Pp]arquet"),
+        ("a.xlsx", "fog", "Excel"),
+        ("a.csv.gz", "fog", "gzip"),
         ("a.csv", "text,label\ncafé,1".encode("cp1252"), "is not UTF-8"),
         ("a.csv", "text,label\nx,1".encode("utf-16"), "is not UTF-8"),
-        ("a.jsonl", '{"text": "x", "label": 1}\n{"text"', "one JSON object on each line"),
+        ("a.jsonl", '{"text": "x", "label": 1}\n\n{"text"', "line 3 is broken"),
         ("a.jsonl", "[1, 2]", "one JSON object on each line"),
-        ("a.jsonl", '{"text": "x", "label": 1}\n{"label": 1}', "row 2 has no text"),
         ("a.txt", "fog", "a classifier needs labels"),
     ],
 )

@@ -1,6 +1,7 @@
 """What users stored with a released version opens, whole. That version's own code stores it."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -83,6 +84,21 @@ def test_pickled_modules(folder):
 @pytest.mark.parametrize("state", ["attached", "ablated", "pruned"])
 def test_pickled_models(folder, kind, state):
     assert_same_model(unpickled(folder / f"{state} {kind}.pt"), kind, state == "pruned")
+
+
+@each_kind
+def test_a_pickled_model_saves_in_the_present_format(folder, kind, tmp_path):
+    ah.attach(model := unpickled(folder / f"pruned {kind}.pt"))
+    model.save_pretrained(tmp_path / "again")
+    assert_same_model(ah.load(tmp_path / "again"), kind)
+
+
+@each_kind
+def test_a_saved_folder_is_trained_and_saved_over(folder, kind, tmp_path):
+    own = shutil.copytree(folder / kind, tmp_path / "own")
+    (model := ah.load(own)).get_input_embeddings().weight.data += 1
+    model.save_pretrained(own)
+    assert_close(ah.load(own).state_dict(), model.state_dict())
 
 
 def test_a_pickled_model_still_detaches_to_its_earlier_back_end(folder):

@@ -39,7 +39,7 @@ class Pair:
             models.small(kind, x, torch.float64, **changes) for x in ("eager", "hooked")
         )
         self.heads, self.inputs = ah.attach(self.model), models.inputs(self.model, side)
-        if kind == "vit":
+        if kind in ("vit", "dinov2"):
             self.inputs = {"pixel_values": self.inputs["pixel_values"].double()}
             self.source = {"pixel_values": self.inputs["pixel_values"].flip(2)}
             self.real = torch.ones(3, 17, dtype=torch.bool)

@@ -17,6 +17,21 @@ VOCABULARY, WINDOW = 97, 5
 
 _DECODER = {"num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 40}
 _WINDOWED = _DECODER | {"sliding_window": WINDOW}
+_SIZES = {"hidden_size": 48, "num_hidden_layers": 3, "num_attention_heads": 6}
+_VISION = {"intermediate_size": 40, "image_size": 16, "patch_size": 4}
+_TEXT = _SIZES | {
+    "vocab_size": VOCABULARY,
+    "intermediate_size": 40,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_PAIR = {
+    "decoder_layers": 3,
+    "decoder_attention_heads": 6,
+    "encoder_ffn_dim": 40,
+    "decoder_ffn_dim": 40,
+}
+_FREE = {"begin_suppress_tokens": None}
 _SMALL = {
     "gpt2": ("CausalLM", {}),
     "llama": ("CausalLM", _DECODER),
@@ -25,13 +40,24 @@ _SMALL = {
     "mistral": ("CausalLM", _WINDOWED),
     "gemma2": ("CausalLM", _WINDOWED | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 3}),
     "gpt_oss": ("CausalLM", _WINDOWED | {"num_local_experts": 2, "num_experts_per_tok": 2}),
+    "phi3": ("CausalLM", _DECODER),
+    "olmo": ("CausalLM", _DECODER | {"clip_qkv": 2.0}),
+    "olmo2": ("CausalLM", _DECODER),
+    "gemma3_text": ("CausalLM", _WINDOWED),
     "gpt_neox": ("CausalLM", {"intermediate_size": 40}),
     "bert": ("MaskedLM", {"intermediate_size": 40}),
     "albert": ("MaskedLM", {"intermediate_size": 40, "embedding_size": 16}),
     "roberta": ("MaskedLM", {"intermediate_size": 40}),
     "modernbert": ("MaskedLM", {"intermediate_size": 40, "local_attention": 6}),
     "distilbert": ("SequenceClassification", {"hidden_dim": 40}),
-    "vit": ("ImageClassification", {"intermediate_size": 40, "image_size": 16, "patch_size": 4}),
+    "vit": ("ImageClassification", _VISION),
+    "dinov2": ("ImageClassification", _VISION),
+    "clip": (
+        "ZeroShotImageClassification",
+        {"text_config": _TEXT, "vision_config": _SIZES | _VISION},
+    ),
+    "bart": ("Seq2SeqLM", _PAIR),
+    "whisper": ("SpeechSeq2Seq", _PAIR | {"num_mel_bins": 5, "max_source_positions": 7} | _FREE),
     "t5": ("Seq2SeqLM", {"d_kv": 8, "d_ff": 40, "num_decoder_layers": 3}),
 }
 DECODERS = ["gpt2", "llama", "qwen2", "qwen3", "mistral", "gemma2", "gpt_oss"]
@@ -40,12 +66,11 @@ DECODERS = ["gpt2", "llama", "qwen2", "qwen3", "mistral", "gemma2", "gpt_oss"]
 def small(kind, implementation="eager", dtype=torch.float32, **changes):
     """3 layers of 6 heads, in eval mode, with the same weights at every call."""
     task, options = _SMALL[kind]
-    sizes = {"hidden_size": 48, "num_hidden_layers": 3, "num_attention_heads": 6}
     tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
-    if kind == "t5":
+    if kind in ("t5", "bart", "whisper"):
         tokens["decoder_start_token_id"] = 0
     config = transformers.AutoConfig.for_model(
-        kind, vocab_size=VOCABULARY, **sizes | tokens | options | changes
+        kind, vocab_size=VOCABULARY, **_SIZES | tokens | options | changes
     )
     with torch.random.fork_rng():
         torch.manual_seed(1)
@@ -86,18 +111,22 @@ def batch(side="none", tokens=14):
 
 
 def inputs(model, side="none"):
-    if model.main_input_name == "pixel_values":
-        size, seeded = model.config.image_size, torch.Generator().manual_seed(2)
-        return {"pixel_values": torch.randn(3, 3, size, size, generator=seeded)}
-    given = batch(side)
-    if model.config.is_encoder_decoder:
+    config, seeded = model.config, torch.Generator().manual_seed(2)
+    given = batch(side) if model.main_input_name == "input_ids" else {}
+    if size := getattr(getattr(config, "vision_config", config), "image_size", None):
+        given["pixel_values"] = torch.randn(3, 3, size, size, generator=seeded).to(model.dtype)
+    if model.main_input_name == "input_features":
+        shape = (3, config.num_mel_bins, 2 * config.max_source_positions)
+        given["input_features"] = torch.randn(shape, generator=seeded).to(model.dtype)
+    if config.is_encoder_decoder:
         given |= {f"decoder_{name}": x for name, x in batch(side, 9).items()}
     return given
 
 
 def real_logits(model, given):
     """Without those of padding."""
-    logits = model(**given).logits
+    outputs = model(**given)
+    logits = outputs.logits if hasattr(outputs, "logits") else outputs.logits_per_image
     real = given.get("decoder_attention_mask", given.get("attention_mask"))
     return logits.flatten(0, -2) if logits.ndim == 2 or real is None else logits[real.bool()]
 

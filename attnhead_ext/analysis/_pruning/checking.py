@@ -1,0 +1,97 @@
+"""An input to try a pruned model on, and whether it computes what it should."""
+
+import inspect
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from attnhead_ext.analysis._finding import evaluating
+from attnhead_ext.analysis._inputs import Arguments, device_of, has_transformers_interface
+from attnhead_ext.analysis._model import Attached
+from attnhead_ext.autograd import torch_internals
+
+_TOKENS, _AUDIO_SAMPLES = 8, 4000
+
+
+def example_for(attached: Attached) -> Arguments:
+    """`attach`'s, or else a random one for a transformers model."""
+    model, device = attached.model, device_of(attached.model)
+    example = attached.example
+    if example is None and has_transformers_interface(model):
+        example = Arguments((), _random_inputs(model))
+    if example is None or not example.tensors():
+        raise NotImplementedError(
+            f"this {attached.family} model must be run to be pruned. Give an input for it: "
+            "attach(model, example)"
+        )
+    dtypes = {x.dtype for x in model.parameters() if x.is_floating_point()}
+    dtype = dtypes.pop() if len(dtypes) == 1 else None  # it may have been cast since
+    return example.with_tensors(lambda x: x.to(device, dtype if x.is_floating_point() else None))
+
+
+def _random_inputs(model: Any) -> dict[str, Tensor]:
+    config, generator = model.config, torch.Generator().manual_seed(0)
+    takes = {model.main_input_name, *inspect.signature(model.forward).parameters}
+    inputs = {}
+    vocabulary = getattr(config.get_text_config(), "vocab_size", 0)
+    for name in takes & {"input_ids", "decoder_input_ids"} if vocabulary else ():
+        inputs[name] = torch.arange(_TOKENS)[None].mul(7).add(5) % vocabulary
+    shapes: dict[str, tuple[int, ...]] = {}
+    vision = getattr(config, "vision_config", config)
+    if size := getattr(vision, "image_size", None):
+        sides = (size, size) if isinstance(size, int) else size
+        if getattr(config, "image_token_id", None) is None:  # or the text must have room for it
+            shapes["pixel_values"] = (1, getattr(vision, "num_channels", 3), *sides)
+    if hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
+        shapes["input_features"] = (1, config.num_mel_bins, 2 * config.max_source_positions)
+    if hasattr(config, "conv_kernel"):
+        shapes["input_values"] = (1, _AUDIO_SAMPLES)
+    inputs |= {x: torch.randn(shapes[x], generator=generator) for x in shapes if x in takes}
+    return inputs if model.main_input_name in inputs else {}
+
+
+@contextmanager
+def same_random_numbers(model: nn.Module) -> Iterator[None]:
+    """Some models draw them in eval mode too. The user's generators are left as they were."""
+    devices = {x.get_device() for x in model.parameters() if x.is_cuda}
+    with torch.random.fork_rng(devices):
+        torch.default_generator.manual_seed(0)
+        for device in devices:
+            torch.cuda.default_generators[device].manual_seed(0)
+        yield
+
+
+def results_of(
+    model: nn.Module, example: Arguments, watched: Collection[nn.Module] = ()
+) -> list[Tensor]:
+    """The outputs of these modules, and the model's first. Its others may be a cache."""
+    results: list[Tensor] = []
+
+    def note(_: nn.Module, __: object, outputs: Any) -> None:
+        tensors = (x for x in torch_internals.leaves(outputs) if isinstance(x, Tensor))
+        results.extend([x.clone() for x in tensors if x.is_floating_point()][:1])
+
+    with ExitStack() as stack:
+        for module in (*watched, model):
+            stack.enter_context(module.register_forward_hook(note))
+        with torch.no_grad(), evaluating(model), same_random_numbers(model):
+            example.with_tensors(Tensor.clone).given_to(model)
+    return results
+
+
+def agree(found: list[Tensor], expected: list[Tensor]) -> bool:
+    """To half the digits of their dtype: shorter sums round in other ways, at every layer."""
+    if [x.shape for x in found] != [x.shape for x in expected]:
+        return False
+    dtypes = {torch.float32, *(x.dtype for x in expected)}
+    if any(x.is_cuda for x in expected) and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        dtypes.add(torch.float16)  # which has as many digits
+    tolerance = max(torch.finfo(x).eps for x in dtypes) ** 0.5
+    for ours, theirs in zip(found, expected, strict=True):
+        ours, theirs = (x.cpu().double().nan_to_num(0, 0, 0) for x in (ours, theirs))
+        if (ours - theirs).norm() > tolerance * theirs.norm():
+            return False
+    return True

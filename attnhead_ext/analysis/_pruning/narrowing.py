@@ -1,0 +1,54 @@
+"""Pruning under code that we do not know. A projection loses features, but keeps its width for the
+model: it gathers its inputs from that, and scatters its outputs to it, between zeros."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from attnhead_ext import hf, spec
+from attnhead_ext.analysis._pruning.records import INPUTS, OUTPUTS, record, records_of
+from attnhead_ext.nn import keep_heads
+
+
+def is_projection(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or hf.is_transposed(module)
+
+
+def dims_of(projection: nn.Module, side: str) -> dict[str, int]:
+    """The parameters that have the features of INPUTS or OUTPUTS, each with their dimension."""
+    of_weight = {"weight": int((side == INPUTS) != hf.is_transposed(projection))}
+    return of_weight | {"bias": 0} if side == OUTPUTS else of_weight
+
+
+def features_of(projection: Any, side: str) -> Sequence[int]:
+    """Those that are left, by their places in the full width."""
+    if side in records_of(projection):
+        return records_of(projection)[side].indices
+    return range(projection.weight.shape[dims_of(projection, side)["weight"]])
+
+
+def narrow(projection: Any, side: str, features: Sequence[int]) -> None:
+    """Leaves only these. `in_features` and `out_features` stay, so that adapters fit around it."""
+    before, kept = features_of(projection, side), records_of(projection).get(side)
+    if len(features) == len(before):
+        return
+    places = {feature: place for place, feature in enumerate(before)}
+    for name, dim in dims_of(projection, side).items():
+        keep_heads(projection, name, dim, [places[x] for x in features], 1)
+    if side == OUTPUTS and hf.is_transposed(projection):
+        projection.nf = len(features)
+    if kept is None and side == INPUTS:
+        projection.register_forward_pre_hook(_gather_inputs)
+    elif kept is None:
+        projection.register_forward_hook(_scatter_outputs, prepend=True)
+    width = len(before) if kept is None else sum(size for _, size in kept.runs)
+    record(projection, side, features, width)
+
+
+def _gather_inputs(projection: nn.Module, given: tuple[Any, ...]) -> tuple[Any, ...]:
+    return spec.gather_runs(given[0], -1, records_of(projection)[INPUTS].runs), *given[1:]
+
+
+def _scatter_outputs(projection: nn.Module, _: object, out: Tensor) -> Tensor:
+    return spec.scatter_runs(out, -1, records_of(projection)[OUTPUTS].runs)
