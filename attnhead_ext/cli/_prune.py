@@ -24,6 +24,7 @@ from attnhead_ext.cli._task import Batch, Task
 
 ROUNDS = 4
 _RANDOM_DRAWS, _TIMED_BATCHES = 3, 3
+_FEWEST_TO_TELL = 6  # examples, even if every one favours the same model
 
 
 def prune(
@@ -126,6 +127,8 @@ def _table(
 
 
 def _verdict(before: Quality, after: Quality, randoms: list[Quality]) -> str:
+    if len(after.sums) < _FEWEST_TO_TELL:
+        return f"--eval has too few examples to tell a difference from noise: {len(after.sums)}."
     tokens = "" if after.is_accuracy else f" ({int(after.counts.sum()):,} tokens)"
     verdicts = Counter(after.against(x) for x in randoms)
     others = " and ".join(f"{verdict} {count}" for verdict, count in sorted(verdicts.items()))

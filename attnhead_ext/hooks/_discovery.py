@@ -77,6 +77,8 @@ class _Tracer(TorchFunctionMode, Observer):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")
+        if torch_internals.is_inside_torch_func():  # as for a mask; its tensors have no storage
+            return result
         operands = _tensors((args, kwargs))
         if name == "embedding":
             self._note_embedding(*operands[:2])

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 
+@torch.inference_mode(False)  # or the model could not train
 def keep_heads(
     module: nn.Module, name: str, dim: int, kept: Sequence[int], d_head: int, parts: int = 1
 ) -> None:

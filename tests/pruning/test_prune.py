@@ -226,6 +226,38 @@ def test_what_would_not_equal_ablation_is_refused(options, message):
     assert_refused(ah.attach(model, x), model, lambda model: model(x), message)
 
 
+def test_a_small_leak_is_refused_in_16_bits_too():
+    model, x = (
+        Odd(torchs, lambda q, v: 0.002 * v.sum((1, 3))[..., None]).bfloat16(),
+        torch.randn(2, 5, 8).bfloat16(),
+    )
+    assert_refused(ah.attach(model, x), model, lambda model: model(x), "something else reads")
+
+
+def test_adapters_on_a_projection_are_refused():
+    import peft
+
+    model = peft.get_peft_model(models.small("phi3"), peft.LoraConfig(target_modules=["o_proj"]))
+    assert_refused(ah.attach(model), model, logits_of, "merge adapters")
+
+
+def test_an_empty_layer_of_gpt2_with_cross_attention():
+    heads = ah.attach(model := models.small("gpt2", add_cross_attention=True))
+    with heads.ablate(LAYER_0):
+        expected = logits_of(model)
+    heads.prune(LAYER_0)
+    assert_near(logits_of(model), expected)
+
+
+@pytest.mark.parametrize("kind", ["llama", "phi3"])
+def test_a_model_that_is_pruned_in_inference_mode_trains(kind):
+    heads = ah.attach(model := models.small(kind))
+    with torch.inference_mode():
+        heads.prune("0.1")
+    logits_of(model).sum().backward()
+    assert model.model.layers[0].self_attn.o_proj.weight.grad.any()
+
+
 def test_a_family_whose_norm_spans_the_heads_is_refused():
     model = models.small("olmo2")
     assert_refused(ah.attach(model), model, logits_of, "a norm spans them all")

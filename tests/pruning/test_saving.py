@@ -163,6 +163,28 @@ def test_another_prunings_state_is_matched_or_refused(kind):
         model.load_state_dict(pruned(kind, [["0.1", "0.4"]]).state_dict())
 
 
+@pytest.mark.parametrize("kind", ["llama", "phi3"])
+def test_an_optimizer_that_is_made_before_loading_has_every_parameter(kind):
+    optimizer = torch.optim.AdamW((model := pruned(kind, [[]])).parameters())
+    model.load_state_dict(pruned(kind, CUTS["an empty first layer"]).state_dict())
+    assert {*optimizer.param_groups[0]["params"]} == {*model.parameters()}
+    assert torch.equal(logits_of(model), logits_of(pruned(kind, CUTS["an empty first layer"])))
+
+
+def test_a_state_with_other_keys_is_refused_even_without_strict():
+    state = {f"old.{name}": x for name, x in pruned("vit").state_dict().items()}
+    with pytest.raises(ValueError, match="its keys are not this model's"):
+        pruned("vit", [[]]).load_state_dict(state, strict=False)
+    assert pruned("vit").load_state_dict(state, strict=False).unexpected_keys
+
+
+def test_a_pickled_state_beside_its_configuration(tmp_path):
+    (model := pruned("llama")).save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    assert torch.equal(logits_of(ah.load(tmp_path)), logits_of(model))
+
+
 def test_a_state_that_belies_its_records_changes_nothing():
     state, heads = pruned("gpt2").state_dict(), ah.attach(model := models.small("gpt2"))
     state["transformer.h.2.attn.attnhead_kept_heads"] = torch.tensor([1])

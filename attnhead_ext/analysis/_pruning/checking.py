@@ -82,13 +82,14 @@ def results_of(
     return results
 
 
-def agree(found: list[Tensor], expected: list[Tensor]) -> bool:
+def agree(found: list[Tensor], expected: list[Tensor], rounds_alike: bool = False) -> bool:
     """To half the digits of their dtype: shorter sums round in other ways, at every layer."""
     if [x.shape for x in found] != [x.shape for x in expected]:
         return False
-    dtypes = {torch.float32, *(x.dtype for x in expected)}
+    dtypes = {x.dtype for x in expected}
     if any(x.is_cuda for x in expected) and torch.backends.cuda.matmul.fp32_precision == "tf32":
         dtypes.add(torch.float16)  # which has as many digits
+    dtypes = {torch.float32, *(() if rounds_alike else dtypes)}
     tolerance = max(torch.finfo(x).eps for x in dtypes) ** 0.5
     for ours, theirs in zip(found, expected, strict=True):
         ours, theirs = (x.cpu().double().nan_to_num(0, 0, 0) for x in (ours, theirs))

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -162,7 +163,8 @@ class _Checkpoint:
                 x for at, (key, x) in enumerate(shards.items()) if at == 0 or records.PREFIX in key
             }
             return [*filter(None, map(self._file, needed))]
-        return []
+        pickled = self._file(f"pytorch_model{infix}.bin")
+        return [pickled] if pickled else []
 
 
 def _read_records(files: list[str]) -> dict[str, Tensor]:
@@ -170,6 +172,10 @@ def _read_records(files: list[str]) -> dict[str, Tensor]:
 
     found: dict[str, Tensor] = {}
     for file in files:
+        if file.endswith(".bin"):
+            is_recent = zipfile.is_zipfile(file)  # or it is older than any record
+            state = torch.load(file, "cpu", weights_only=True, mmap=True) if is_recent else {}
+            return {key: x.clone() for key, x in state.items() if records.PREFIX in key}
         with safe_open(file, "pt") as weights:
             found |= {x: weights.get_tensor(x) for x in weights.keys() if records.PREFIX in x}  # noqa: SIM118
     return found

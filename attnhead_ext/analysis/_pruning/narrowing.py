@@ -2,6 +2,7 @@
 model: it gathers its inputs from that, and scatters its outputs to it, between zeros."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
@@ -31,6 +32,8 @@ def features_of(projection: Any, side: str) -> Sequence[int]:
 def narrow(projection: Any, side: str, features: Sequence[int]) -> None:
     """Leaves only these. `in_features` and `out_features` stay, so that adapters fit around it."""
     before, kept = features_of(projection, side), records_of(projection).get(side)
+    if side == INPUTS and hf.is_transposed(projection):  # whose code cannot take none
+        features = features or before[:1]
     if len(features) == len(before):
         return
     places = {feature: place for place, feature in enumerate(before)}
@@ -38,17 +41,32 @@ def narrow(projection: Any, side: str, features: Sequence[int]) -> None:
         keep_heads(projection, name, dim, [places[x] for x in features], 1)
     if side == OUTPUTS and hf.is_transposed(projection):
         projection.nf = len(features)
-    if kept is None and side == INPUTS:
-        projection.register_forward_pre_hook(_gather_inputs)
-    elif kept is None:
-        projection.register_forward_hook(_scatter_outputs, prepend=True)
     width = len(before) if kept is None else sum(size for _, size in kept.runs)
     record(projection, side, features, width)
+    runs, handle = records_of(projection)[side].runs, f"_{side}_hook"
+    if kept is not None:
+        vars(projection)[handle].remove()
+    if side == INPUTS:
+        hook = projection.register_forward_pre_hook(_Gather(runs))
+    else:
+        hook = projection.register_forward_hook(_Scatter(runs), prepend=True)
+    vars(projection)[handle] = hook
 
 
-def _gather_inputs(projection: nn.Module, given: tuple[Any, ...]) -> tuple[Any, ...]:
-    return spec.gather_runs(given[0], -1, records_of(projection)[INPUTS].runs), *given[1:]
+# These have their own runs, since quantization moves hooks to a new module.
 
 
-def _scatter_outputs(projection: nn.Module, _: object, out: Tensor) -> Tensor:
-    return spec.scatter_runs(out, -1, records_of(projection)[OUTPUTS].runs)
+@dataclass(frozen=True)
+class _Gather:
+    runs: spec.Runs
+
+    def __call__(self, _: nn.Module, given: tuple[Any, ...]) -> tuple[Any, ...]:
+        return spec.gather_runs(given[0], -1, self.runs), *given[1:]
+
+
+@dataclass(frozen=True)
+class _Scatter:
+    runs: spec.Runs
+
+    def __call__(self, _: nn.Module, __: object, out: Tensor) -> Tensor:
+        return spec.scatter_runs(out, -1, self.runs)

@@ -36,6 +36,7 @@ def record(module: nn.Module, name: str, indices: Sequence[int], size: int) -> N
     write_buffer(module, name)
 
 
+@torch.inference_mode(False)
 def write_buffer(module: nn.Module, name: str) -> None:
     device = next((x.device for x in module.parameters() if not x.is_meta), "cpu")
     indices = records_of(module)[name].indices
