@@ -1,6 +1,6 @@
 """Attention heads on hand-written CUDA and CPU kernels. Only the names in __all__ are public."""
 
-from attnhead_ext import _released_names, distributed, hf, reference
+from attnhead_ext import _released_names, distributed, flash_attn, hf, reference
 from attnhead_ext.analysis import attach, load
 from attnhead_ext.functional import (
     aggregate_values,
@@ -9,11 +9,13 @@ from attnhead_ext.functional import (
     attention_paged,
     attention_pattern,
     explain,
+    flex_attention,
     head_stats,
     masked_softmax,
     merge_attention,
     qk_scores,
     scaled_dot_product_attention,
+    sparse_mask,
 )
 from attnhead_ext.nn import AttentionHead, LowRank, MultiheadAttention
 from attnhead_ext.spec import HeadStats
@@ -33,6 +35,8 @@ __all__ = [
     "attention_pattern",
     "distributed",
     "explain",
+    "flash_attn",
+    "flex_attention",
     "head_stats",
     "hf",
     "load",
@@ -41,4 +45,5 @@ __all__ = [
     "qk_scores",
     "reference",
     "scaled_dot_product_attention",
+    "sparse_mask",
 ]

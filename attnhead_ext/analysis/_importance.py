@@ -98,7 +98,7 @@ def _packing(visit: Visit, positions: Tensor | None) -> Tensor | None:
         and positions is not None
         and positions.shape in ((1, queries), (rows, queries))
     ):
-        mask = visit.call.problem().mask
+        mask = visit.call.problem().dense_mask()
         if mask is not None and visit.call.k.shape[2] == queries:
             sees_previous = shown(mask.expand(rows, -1, queries, queries).diagonal(-1, 2, 3)).any(1)
             is_first = (positions[:, 1:] == 0) & ~sees_previous

@@ -62,9 +62,10 @@ def _written_out(problem: Problem, needs_lse: bool) -> Tensor:
 
 
 def _through_the_dispatcher(problem: Problem) -> tuple[Tensor, Tensor | None]:
-    trains = will_train(problem)
+    is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined]
+    operator, trains = (_traced_attention, True) if is_traced else (_attention, will_train(problem))
     out, lse = on_shards(
-        lambda *own: _attention(_Forward(problem.with_tensors(own), trains))[:2],
+        lambda *own: operator(_Forward(problem.with_tensors(own), trains))[:2],
         problem.tensors(),
         problem.heads_dims(),
     )
@@ -114,6 +115,12 @@ class _Attention(Operator[_Forward]):
         _refuse_slopes(of_arguments["slopes"] is not None)
         _, _, _, *tensors = ctx.saved_tensors
         return *_higher_order.jvp(Problem.joined(tensors, ctx.numbers), of_arguments), None
+
+
+class _TracedAttention(_Attention):
+    """For torch.jit.trace, which takes no optional result. It always trains."""
+
+    name, returns = "_traced_attention", "(Tensor, Tensor, Tensor)"
 
 
 class _OrdinaryAttention(torch.autograd.Function):
@@ -224,4 +231,5 @@ def _refuse_slopes(vary: bool) -> None:
 
 
 _attention, _attention_backward = _Attention(), _AttentionBackward()
+_traced_attention = _TracedAttention()
 _apply_ordinary = plain_apply(_OrdinaryAttention)

@@ -77,6 +77,7 @@ def _with_heads(problem: Problem, heads: Sequence[int]) -> Problem:
         k=k,
         v=k[..., :0],
         mask=own(mask),
+        mask_cells=own(problem.mask_cells),
         sinks=own(problem.sinks),
         slopes=own(problem.slopes),
         windows=own(problem.windows),

@@ -2,13 +2,15 @@
 
 from attnhead_ext.functional._attention import attention
 from attnhead_ext.functional._explain import explain
-from attnhead_ext.functional._inputs import checked_inputs
+from attnhead_ext.functional._flex import flex_attention
+from attnhead_ext.functional._inputs import checked_inputs, describe_call
 from attnhead_ext.functional._merge import merge_attention
 from attnhead_ext.functional._observer import Observer, current_observer, observed, observing
-from attnhead_ext.functional._packed import attention_packed
+from attnhead_ext.functional._packed import attention_packed, describe_packed
 from attnhead_ext.functional._paged import attention_paged
 from attnhead_ext.functional._pattern import attention_pattern, head_stats
 from attnhead_ext.functional._sdpa import scaled_dot_product_attention, sdpa_in_torchs_layout
+from attnhead_ext.functional._sparse_mask import sparse_mask
 from attnhead_ext.functional._stages import aggregate_values, masked_softmax, qk_scores
 
 __all__ = [
@@ -20,7 +22,10 @@ __all__ = [
     "attention_pattern",
     "checked_inputs",
     "current_observer",
+    "describe_call",
+    "describe_packed",
     "explain",
+    "flex_attention",
     "head_stats",
     "masked_softmax",
     "merge_attention",
@@ -29,4 +34,5 @@ __all__ = [
     "qk_scores",
     "scaled_dot_product_attention",
     "sdpa_in_torchs_layout",
+    "sparse_mask",
 ]

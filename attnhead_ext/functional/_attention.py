@@ -7,7 +7,7 @@ from typing_extensions import Unpack
 
 from attnhead_ext import spec
 from attnhead_ext.autograd import attend
-from attnhead_ext.functional._inputs import checked_inputs, is_causal_limit
+from attnhead_ext.functional._inputs import Mask, checked_inputs, is_causal_limit
 from attnhead_ext.functional._observer import observed
 
 
@@ -16,7 +16,7 @@ def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Tensor | None = None,
+    mask: Mask = None,
     *,
     return_lse: Literal[False] = False,
     **options: Unpack[spec.Options],
@@ -26,7 +26,7 @@ def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Tensor | None = None,
+    mask: Mask = None,
     *,
     return_lse: Literal[True],
     **options: Unpack[spec.Options],
@@ -35,7 +35,7 @@ def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Tensor | None = None,
+    mask: Mask = None,
     *,
     causal: bool = False,
     scale: float | None = None,
@@ -58,7 +58,7 @@ def attention(
         k: [..., kv heads, keys, dim]. The KV heads divide the heads.
         v: [..., kv heads, keys, value dim].
         mask: broadcasts to [..., heads, queries, keys]. A boolean mask means True = attend. A
-            float mask is added to the scaled scores, and gets a gradient.
+            float mask is added to the scaled scores, and gets a gradient. Or a `sparse_mask`.
         causal: a query sees no key after its own position.
         scale: defaults to 1 / sqrt(dim).
         dropout_p: the chance that a weight is dropped. It applies in eval mode too.

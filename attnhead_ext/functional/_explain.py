@@ -7,7 +7,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from attnhead_ext import autograd, kernels, spec
-from attnhead_ext.functional._inputs import describe_call
+from attnhead_ext.functional._inputs import Mask, describe_call
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,7 +39,7 @@ def explain(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Tensor | None = None,
+    mask: Mask = None,
     *,
     return_lse: bool = False,
     **options: Unpack[spec.Options],

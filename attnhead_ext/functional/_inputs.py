@@ -10,6 +10,7 @@ from attnhead_ext import kernels, spec
 from attnhead_ext.autograd import torch_internals
 
 Inputs = tuple[Tensor, Tensor, Tensor]
+Mask = Tensor | spec.SparseMask | None
 
 
 def checked_inputs(
@@ -17,13 +18,14 @@ def checked_inputs(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Tensor | None,
+    mask: Mask,
     match_heads: Callable[[Tensor, Tensor, Tensor], Inputs] | None = None,
     may_group: bool = True,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+) -> tuple[Tensor, Tensor, Tensor, Mask]:
     """As a Problem holds them. The last two arguments are for a drop-in's own rules about heads."""
     if (
-        not is_dynamo_compiling()
+        not isinstance(mask, spec.SparseMask)
+        and not is_dynamo_compiling()
         and not torch_internals.is_any_autocast_on()
         and not torch_internals.is_inside_torch_func()  # the binding is slow to refuse its tensors
         and kernels.are_canonical(Tensor, q, k, v, mask, may_group)
@@ -34,11 +36,14 @@ def checked_inputs(
     if match_heads is not None:
         q, k, v = match_heads(q, k, v)
     spec.require_attention_shapes((q_name, k_name, v_name), q, k, v)
+    if isinstance(mask, spec.SparseMask):
+        spec.require_fitting(mask_name, mask, (q_name, q), k.shape[-2])
+        return q, k, v, mask
     mask = spec.checked_mask(mask_name, mask, (q_name, q), k.shape[-2], follow_autocast=True)
     return q, k, v, mask
 
 
-def is_causal_limit(mask: Tensor, q: Tensor, k: Tensor, from_start: bool) -> bool:
+def is_causal_limit(mask: Mask, q: Tensor, k: Tensor, from_start: bool) -> bool:
     """Whether it is a bias object of torch's that `causal` stands for, with no tensor to build."""
     limit = spec.causal_limit(mask)
     return (
@@ -50,7 +55,7 @@ def is_causal_limit(mask: Tensor, q: Tensor, k: Tensor, from_start: bool) -> boo
 
 
 def describe_call(
-    q: Tensor, k: Tensor, v: Tensor | None, mask: Tensor | None, **options: Unpack[spec.Options]
+    q: Tensor, k: Tensor, v: Tensor | None, mask: Mask, **options: Unpack[spec.Options]
 ) -> spec.Problem:
     """For functions that take attention's arguments. With no `v`, the values have no dims."""
     if unknown := [name for name in options if name not in spec.Options.__annotations__]:

@@ -37,6 +37,30 @@ def attention_packed(
         kv_offsets: the same for keys and values.
         return_lse: also returns the lse, [tokens, heads].
     """
+    spec.require_flag("return_lse", return_lse)
+    problem = describe_packed(
+        q,
+        k,
+        v,
+        q_offsets,
+        kv_offsets,
+        causal=causal,
+        scale=scale,
+        dropout_p=dropout_p,
+        window=window,
+        keep_first=keep_first,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+    )
+    out, lse = attend(problem, return_lse)
+    out = observed(problem, out).transpose(0, 1)
+    return out if lse is None else (out, lse.transpose(0, 1))
+
+
+def describe_packed(
+    q: Tensor, k: Tensor, v: Tensor, q_offsets: Tensor, kv_offsets: Tensor, **options: Any
+) -> spec.Problem:
     named = (("q", q), ("k", k), ("v", v))
     for name, tensor in named:
         spec.require_tensor(name, tensor)
@@ -46,23 +70,5 @@ def attention_packed(
             )
     q, k, v = (tensor.transpose(0, 1) for tensor in spec.prepare_inputs(*named))
     spec.require_attention_shapes(("q", "k", "v"), q, k, v)
-    spec.require_flag("return_lse", return_lse)
-    problem = spec.describe(
-        q,
-        k,
-        v,
-        None,
-        spans=spec.checked_spans(q_offsets, kv_offsets, q),
-        causal=causal,
-        scale=scale,
-        dropout_p=dropout_p,
-        window=window,
-        keep_first=keep_first,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        tokens_first=True,
-    )
-    out, lse = attend(problem, return_lse)
-    out = observed(problem, out).transpose(0, 1)
-    return out if lse is None else (out, lse.transpose(0, 1))
+    spans = spec.checked_spans(q_offsets, kv_offsets, q)
+    return spec.describe(q, k, v, None, spans=spans, tokens_first=True, **options)

@@ -8,14 +8,14 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from attnhead_ext import autograd, spec
-from attnhead_ext.functional._inputs import describe_call
+from attnhead_ext.functional._inputs import Mask, describe_call
 from attnhead_ext.spec import HeadStats
 
 
 def attention_pattern(
     q: Tensor,
     k: Tensor,
-    mask: Tensor | None = None,
+    mask: Mask = None,
     *,
     heads: Sequence[int] | None = None,
     rows: slice | Sequence[int] | None = None,
@@ -37,7 +37,7 @@ def attention_pattern(
 def head_stats(
     q: Tensor,
     k: Tensor,
-    mask: Tensor | None = None,
+    mask: Mask = None,
     *,
     targets: Tensor | None = None,
     stats: Iterable[str] | None = None,

@@ -3,12 +3,14 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from attnhead_ext import spec
 from attnhead_ext.autograd import attend
 from attnhead_ext.functional._inputs import Inputs, checked_inputs, is_causal_limit
 from attnhead_ext.functional._observer import current_observer, observed
+from attnhead_ext.functional._packed import describe_packed
 
 
 def scaled_dot_product_attention(
@@ -51,6 +53,17 @@ def _sdpa(
 ) -> Tensor:
     spec.require_flag("is_causal", is_causal)
     spec.require_flag("enable_gqa", enable_gqa)
+    if getattr(query, "is_nested", False):
+        return _on_jagged(
+            query,
+            key,
+            value,
+            attn_mask,
+            enable_gqa,
+            causal=is_causal,
+            scale=scale,
+            dropout_p=dropout_p,
+        )
     from_start = True
     if attn_mask is not None and (limit := spec.causal_limit(attn_mask)) is not None:
         from_start = is_causal or limit.from_start
@@ -76,8 +89,32 @@ def _sdpa(
     return spec.shaped_like_inputs(observed(problem, out), query, key, value)
 
 
+def _on_jagged(
+    query: Any, key: Any, value: Any, mask: Tensor | None, enable_gqa: bool, **options: Any
+) -> Tensor:
+    """Each is [batch, heads, ragged tokens, dim], so its values are packed sequences."""
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        is_jagged = getattr(x, "layout", None) == torch.jagged and x.ndim == 4
+        if not is_jagged or type(x.shape[2]) is int or x.lengths() is not None:
+            raise ValueError(
+                f"with nested tensors, {name} must be a jagged [batch, heads, tokens, dim] that is "
+                "ragged in its tokens, and has no gaps between its sequences"
+            )
+    if mask is not None:
+        raise NotImplementedError("attn_mask cannot go with nested tensors")
+    if key.shape[:3] != value.shape[:3] or not (enable_gqa or key.shape[1] == query.shape[1]):
+        raise ValueError(
+            "key and value must have the same offsets and heads, and without enable_gqa=True the "
+            "heads of query"
+        )
+    q, k, v = (x.transpose(1, 2).values() for x in (query, key, value))
+    problem = describe_packed(q, k, v, query.offsets(), key.offsets(), from_start=True, **options)
+    out = observed(problem, attend(problem, needs_lse=False)[0]).transpose(0, 1)
+    return torch.nested.nested_tensor_from_jagged(out, query.offsets()).transpose(1, 2)
+
+
 def _has_tokens_first(query: Tensor) -> bool:
-    return query.ndim == 4 and not query.is_nested and query.stride(1) < query.stride(2)
+    return query.ndim == 4 and query.stride(1) < query.stride(2)
 
 
 def _group_heads(q: Tensor, k: Tensor, v: Tensor) -> Inputs:

@@ -69,7 +69,7 @@ def shown(mask: Tensor) -> Tensor:
 
 def hides_later_keys(problem: Problem) -> bool:
     """Whether it is causal, by an option or by its mask, which this reads."""
-    queries, keys, mask = problem.q.shape[-2], problem.k.shape[-2], problem.mask
+    queries, keys, mask = problem.q.shape[-2], problem.k.shape[-2], problem.dense_mask()
     if problem.causal or problem.right == 0:
         return True
     if mask is None or mask.is_meta or not 1 < mask.shape[-2] <= keys:
@@ -132,6 +132,9 @@ class FunctionCall:
             return Queries(0, ((tokens >= spans[:1, :1]) & (tokens < spans[-1:, 1:])).view(1, -1))
         first = self._first_query()
         real = sees_itself(self, problem.mask, first)
+        if problem.mask_cells is not None and problem.mask_bits is not None:
+            shows = spec.shown_at(problem.mask_cells, problem.mask_bits, tokens, tokens + first)
+            real = real & shows.any(1)
         real = real | ~real.any()  # some models hide every token from itself
         if problem.kv_lengths is not None:
             real = real & (tokens + first < problem.kv_lengths[:, None])
@@ -147,8 +150,8 @@ class FunctionCall:
             return 0
         if (used := problem.kv_lengths) is not None:
             _require_one_position(used)
-        elif problem.mask is not None:  # a static cache ends with the last query's last key
-            seen = shown(problem.mask[..., :keys])
+        elif (mask := problem.dense_mask()) is not None:
+            seen = shown(mask[..., :keys])  # a static cache ends with the last query's last key
             numbers = torch.arange(1, keys + 1, device=seen.device)
             firsts, lasts = ((seen[:, :, at].any(1) * numbers).amax(1) for at in (0, -1))
             if len(firsts) > 1 and (count == 1 or hides_later_keys(problem)):

@@ -101,8 +101,8 @@ def real_keys(call: Call) -> Tensor:
     """bool [batch, keys]: those that the mask shows to some query."""
     problem, keys = call.problem(), call.k.shape[2]
     real = call.q.new_ones(len(call.q), keys, dtype=torch.bool)
-    if problem.mask is not None:
-        real = real & shown(spec.without_expansion(problem.mask)).any(2).any(1)
+    if (mask := problem.dense_mask()) is not None:
+        real = real & shown(spec.without_expansion(mask)).any(2).any(1)
     if problem.kv_lengths is not None:
         real = real & (torch.arange(keys, device=real.device) < problem.kv_lengths[:, None])
     return real

@@ -21,7 +21,7 @@ _ROWS_PER_TASK = 64  # as in csrc/common/decode_task.h
 def fused(backend: Backend, problem: Problem, results: Results) -> None:
     splits = _splits_of(backend, problem)
     if splits == 1 and backend.cuda is None:  # the CPU then has nothing to join
-        return backend.kernels.decode(problem, None, results, None)
+        return backend.kernels.decode(problem, _masks.summary(backend, problem), results, None)
     partials = _new_partials(problem, splits)
     backend.kernels.decode(problem, _masks.summary(backend, problem), results, partials)
 

@@ -9,6 +9,7 @@ from attnhead_ext.kernels._build import extension
 from attnhead_ext.spec import Problem
 
 _ALWAYS_READABLE = (torch.bool, torch.float32)
+_CHANGES = 2  # a summary's bit; that for showing is 1
 
 
 def readable(mask: Tensor, beside: Tensor) -> Tensor:
@@ -25,7 +26,10 @@ def with_readable_mask(problem: Problem) -> Problem:
 
 
 def summary(backend: Backend, problem: Problem) -> Tensor | None:
-    """See csrc/common/mask_summary.h. On the CPU, the binding makes it."""
+    """See csrc/common/mask_summary.h. On the CPU, the binding makes that of a dense mask."""
+    if problem.mask_cells is not None:
+        cells = spec.without_expansion(problem.mask_cells)
+        return (cells != spec.HIDDEN).byte().add_(cells != spec.SHOWN, alpha=_CHANGES)
     if problem.mask is None or backend.cuda is None:
         return None
     mask = spec.without_expansion(problem.mask)

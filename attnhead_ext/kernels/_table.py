@@ -119,7 +119,7 @@ def _tma_inputs(problem: Problem, job: Job) -> str | None:
 
 def _any_order(problem: Problem, job: Job) -> str | None:
     result = {"shared_bias_backward": "a shared bias's gradient", "key_mass": "key_mass"}.get(job)
-    if result is not None and torch.are_deterministic_algorithms_enabled():
+    if result is not None and problem.needs_fixed_order:
         return f"it adds to {result} in any order, and deterministic algorithms are on"
     return None
 

@@ -37,7 +37,7 @@ def new_workspace(backend: Backend, problem: Problem, on_hopper: bool) -> Worksp
     tile = cuda.backward_key_tile(dim, value_dim, q.dtype == torch.float32, on_hopper)
     key_tiles = -(-keys // tile)
 
-    if torch.are_deterministic_algorithms_enabled():
+    if problem.needs_fixed_order:
         head_splits = kv_copies = _splits.of_group(group, tasks, multiprocessors, False)
         most = min(key_tiles, _MOST_FLOATS_IN_COPIES // (tasks * group * math.prod(per_query)))
         key_splits = q_copies = _splits.of_key_tiles(most, tasks * head_splits, multiprocessors)

@@ -162,6 +162,11 @@ class MultiheadAttention(autograd.torch_internals.WithOwnState, nn.MultiheadAtte
         return [x.unflatten(0, (self.num_heads, self.head_dim)).mT for x in self._in_weights()]
 
     def _W_O(self) -> Tensor:
+        if not isinstance(self.out_proj, nn.Linear):
+            raise NotImplementedError(
+                f"out_proj is a {type(self.out_proj).__module__}.{type(self.out_proj).__name__}, "
+                "whose weight may not be all that it applies. Merge any adapters first"
+            )
         return self.out_proj.weight.mT.view(self.num_heads, self.head_dim, self.embed_dim)
 
     def _projected(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:

@@ -77,7 +77,10 @@ def on_nested(
     padding = torch.stack([tokens >= length for length in lengths])
     out, weights = forward(x, x, x, padding, *rest, **options)
     rows = [sequence[:length] for sequence, length in zip(out, lengths, strict=True)]
-    return torch.nested.as_nested_tensor(rows, layout=query.layout), weights
+    if query.layout != torch.jagged:
+        return torch.nested.as_nested_tensor(rows), weights
+    jagged: Any = query.contiguous()  # with its offsets, the result can be added to it
+    return torch.nested.nested_tensor_from_jagged(torch.cat(rows), jagged.offsets()), weights
 
 
 def _checked(name: str, mask: Tensor, shapes: Sequence[tuple[int, ...]], q: Tensor) -> Tensor:

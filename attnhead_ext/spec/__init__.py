@@ -59,6 +59,16 @@ from attnhead_ext.spec._require import (
     require_tensor,
 )
 from attnhead_ext.spec._scores import curve_derivatives, to_logits, used_rows
+from attnhead_ext.spec._sparse import (
+    CELL_KEYS,
+    CELL_QUERIES,
+    HIDDEN,
+    SHOWN,
+    SparseMask,
+    require_fitting,
+    shown_at,
+    unpacked,
+)
 from attnhead_ext.spec._statistics import (
     KEY_STATISTICS,
     STATISTICS,
@@ -72,12 +82,16 @@ from attnhead_ext.spec._statistics import (
 from attnhead_ext.spec._subclasses import causal_limit
 
 __all__ = [
+    "CELL_KEYS",
+    "CELL_QUERIES",
     "DIFFERENTIABLE_FIELDS",
+    "HIDDEN",
     "KEY_STATISTICS",
     "MAX_HEAD_DIM",
     "MAX_LENGTH",
     "MAX_UNEVEN_HEADS",
     "PAGE_STEP",
+    "SHOWN",
     "STATISTICS",
     "HeadStats",
     "HeadStatsWithKeyMax",
@@ -86,6 +100,7 @@ __all__ = [
     "Problem",
     "Runs",
     "SequenceOptions",
+    "SparseMask",
     "Window",
     "arithmetic_dtype",
     "both_masks",
@@ -110,6 +125,7 @@ __all__ = [
     "read_pages",
     "require_attention_shapes",
     "require_broadcast",
+    "require_fitting",
     "require_flag",
     "require_float",
     "require_grouped_heads",
@@ -124,9 +140,11 @@ __all__ = [
     "scatter_runs",
     "select",
     "shaped_like_inputs",
+    "shown_at",
     "stats_by_name",
     "stats_from",
     "to_logits",
+    "unpacked",
     "used_rows",
     "wanted_statistics",
     "with_dimensions",

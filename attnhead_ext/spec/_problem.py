@@ -12,6 +12,7 @@ from attnhead_ext.spec import _options
 from attnhead_ext.spec._inputs import arithmetic_dtype
 from attnhead_ext.spec._options import Window
 from attnhead_ext.spec._require import require_flag
+from attnhead_ext.spec._sparse import SparseMask, shown_at, tensors_of
 
 
 class SequenceOptions(TypedDict, total=False):
@@ -37,7 +38,7 @@ class Problem(NamedTuple):
     A new field goes last, with a default that means "off", so that exported programs still load.
 
     The options have every batch dimension, but may have a size of 1 in it. A packed call has no
-    batch dimensions, but for one in its spans and seeds.
+    batch dimensions, but for one in its spans and seeds, and maybe in its slopes.
     """
 
     q: Tensor  # [*batch, heads, queries, dim]
@@ -68,6 +69,10 @@ class Problem(NamedTuple):
     # For inference with groups of different sizes: bit h is set where head h + 1 has the next KV
     # head. 0 for even groups.
     group_ends: int = 0
+    # A sparse mask, in the place of `mask`. See _sparse.py.
+    mask_cells: Tensor | None = None  # [*batch, heads, query cells, key cells]
+    mask_bits: Tensor | None = None  # [*batch, 1, rows, a cell's queries], the same for all
+    deterministic: bool = False  # as if torch's deterministic algorithms were on
 
     @property
     def keys(self) -> int:
@@ -83,6 +88,20 @@ class Problem(NamedTuple):
     @property
     def arithmetic(self) -> torch.dtype:
         return arithmetic_dtype(self.q.dtype)
+
+    @property
+    def needs_fixed_order(self) -> bool:
+        return self.deterministic or torch.are_deterministic_algorithms_enabled()
+
+    def dense_mask(self, rows: Tensor | None = None) -> Tensor | None:
+        """For these queries, or all. A sparse mask is written out."""
+        if (mask := self.mask) is not None:
+            return mask if rows is None or mask.shape[-2] == 1 else mask.index_select(-2, rows)
+        if self.mask_cells is None or self.mask_bits is None:
+            return None
+        query, key = (torch.arange(x.shape[-2], device=x.device) for x in (self.q, self.k))
+        query = query if rows is None else rows
+        return shown_at(self.mask_cells, self.mask_bits, query[:, None], key)
 
     def has_no_queries(self) -> bool:
         return self.q.numel() == 0 and 0 in self.q.shape[:-1]
@@ -110,6 +129,7 @@ class Problem(NamedTuple):
         others: dict[str, int | None] = {"kv_lengths": None, "query_spans": None, "key_spans": None}
         if self.query_spans is not None:
             others["seeds"] = 1
+            others["slopes"] = 0 if self.slopes is None else self.slopes.ndim - 1
         return [others.get(name, self.q.ndim - 3) for name in _TENSOR_FIELDS]
 
     def require_valid_values(self) -> None:
@@ -136,7 +156,10 @@ class Problem(NamedTuple):
         for index, (rows, keys) in enumerate(zip(*self._read_spans(), strict=True)):
             q, k, v = self.q[:, rows], self.k[:, keys], self.v[:, keys]
             seeds = None if self.seeds is None else self.seeds[index]
-            yield unpacked._replace(q=q, k=k, v=v, seeds=seeds), rows, keys
+            slopes = (
+                self.slopes if self.slopes is None or self.slopes.ndim == 1 else self.slopes[index]
+            )
+            yield unpacked._replace(q=q, k=k, v=v, seeds=seeds, slopes=slopes), rows, keys
 
     def _read_spans(self) -> tuple[list[slice], list[slice]]:
         assert self.query_spans is not None
@@ -161,7 +184,7 @@ def describe(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Tensor | None,
+    mask: Tensor | SparseMask | None,
     *,
     causal: bool = False,
     scale: float | None = None,
@@ -195,9 +218,12 @@ def describe(
         batch = q.shape[:-3] if query_spans is None else query_spans.shape[:1]
         seeds = _dropout.draw_seeds((*batch, q.shape[-3]), q.device)
     page_table = k_scales = v_scales = None  # see Pages.put_in
+    mask_cells, mask_bits, deterministic = None, None, False
+    if type(mask) is SparseMask:
+        (mask_cells, mask_bits), mask = tensors_of(mask, q.ndim), None
     # Each variable has its field's name. Keywords would take a tenth of a small call's time.
     return tuple.__new__(Problem, (
         q, k, v, mask, sinks, slopes, windows, kv_lengths, query_spans, key_spans, seeds,
         scale, softcap, dropout_p, causal, from_start, left, right, keep_first, tokens_first,
-        page_table, k_scales, v_scales, group_ends,
+        page_table, k_scales, v_scales, group_ends, mask_cells, mask_bits, deterministic,
     ))  # fmt: skip

@@ -49,14 +49,13 @@ def to_logits(
     key = torch.arange(keys, device=scores.device)
     query = (torch.arange(queries, device=scores.device) if rows is None else rows)[:, None]
     position = query if problem.from_start else query + (_lengths(problem) - queries)
-    logits, visible, mask = scores, _visible(problem, key, position), problem.mask
+    logits, visible, mask = scores, _visible(problem, key, position), problem.dense_mask(rows)
     for curve in _curves(problem):
         logits = curve.values(logits)
     for bias in _biases(problem, key, position):
         logits = logits + bias
     if mask is None:
         return logits, visible
-    mask = mask if rows is None or mask.shape[-2] == 1 else mask.index_select(-2, rows)
     if mask.is_floating_point():
         return logits + converted_bias(mask, logits.dtype), visible
     return logits, mask if visible is None else visible & mask

@@ -100,6 +100,7 @@ def stages(rehearsal: bool, hopper: bool = False) -> Iterator[Stage]:
     yield Stage("ceilings", 20, {"ceilings": script("gpu/ceilings")})
     timings = {f"against {name}": against(name) for name in SDPA_BACKENDS}
     yield Stage("benchmark", 37, timings)
+    yield Stage("flex", 120, {"flex": script("flex", "--seconds 0.2")})
     yield Stage("options", 20, {"options": script("options", "--seconds 0")})
 
 

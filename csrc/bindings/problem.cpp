@@ -47,6 +47,21 @@ void read_inputs(Call& call, Problem& p, Fields fields) {
   v.require(p.v.heads == p.k.heads && p.v.rows == p.k.rows, "have k's heads and keys");
 }
 
+void read_mask(Call& call, Problem& p, Fields fields) {
+  const Named dense = fields["mask"], cells = fields["mask_cells"], bits = fields["mask_bits"];
+  if (cells.value.is_none()) return call.mask(dense, p.mask, p.q, p.k.rows);
+  call.required(cells, p.mask)
+      .broadcast_to(p.q.heads, ceil_div(p.q.rows, kCellQueries), ceil_div(p.k.rows, kCellKeys))
+      .require_dtype({DType::kInt32})
+      .require(dense.value.is_none(), "not come with a dense mask");
+  const Tensor& x = p.mask_bits;
+  call.required(bits, p.mask_bits)
+      .require_dtype({DType::kInt32})
+      .require(x.rows > 1 && x.columns == kCellQueries && x.column_stride == 4 &&
+                   x.row_stride == 4 * kCellQueries,
+               "have two or more contiguous rows of 64");
+}
+
 void read_option_tensors(Call& call, Problem& p, Fields fields) {
   const int heads = p.q.heads;
   const auto per_head = [&](const char* name, Tensor& tensor, DType dtype) {
@@ -55,7 +70,7 @@ void read_option_tensors(Call& call, Problem& p, Fields fields) {
   const auto integers = [&](const char* name, Tensor& tensor, Dims dims) {
     return call.optional(fields[name], tensor, dims).require_dtype({DType::kInt32, DType::kInt64});
   };
-  call.mask(fields["mask"], p.mask, p.q, p.k.rows);
+  read_mask(call, p, fields);
   per_head("sinks", p.sinks, arithmetic_dtype(p.q.dtype));
   per_head("slopes", p.slopes, arithmetic_dtype(p.q.dtype));
   integers("windows", p.windows, Dims::kHeadsAndRows).require_shape(heads, 2);

@@ -3,7 +3,7 @@
 
 #include "common/groups.h"
 #include "common/kv_rows.h"
-#include "common/mask_summary.h"
+#include "common/sparse_mask.h"
 
 namespace attnhead {
 
@@ -111,18 +111,25 @@ struct Query {
   SeenKeys seen;
   int position;
   A slope;
-  const char* mask_row;
+  const char* mask_row;  // of a sparse mask, that of its cells
+  int row_in_cell;
 
   ATTNHEAD_INLINE static Query of(const Problem& p, const Sequence& sequence, int head, int query) {
     const Visible visible = visible_to(p, sequence, head);
     return {visible.keys_seen_by(query), visible.position + query,
             value_or<A>(p.slopes, sequence.batch, head, 0),
-            p.mask.matrix(sequence.batch, head).address(query, 0)};
+            p.mask.matrix(sequence.batch, head)
+                .address(has_sparse_mask(p) ? query / kCellQueries : query, 0),
+            query % kCellQueries};
   }
 
   // [1, keys]
   ATTNHEAD_INLINE Matrix mask(const Problem& p) const {
     return {const_cast<char*>(mask_row), 0, p.mask.column_stride, 1, p.mask.columns, p.mask.dtype};
+  }
+
+  ATTNHEAD_INLINE bool sparse_mask_shows(const Problem& p, unsigned key) const {
+    return shown_in_cell(p, mask(p), row_in_cell, key) >> key % kCellKeys & 1;
   }
 };
 

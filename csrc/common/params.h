@@ -74,7 +74,7 @@ struct Problem {
   Tensor q;           // T [heads, queries, dim]
   KvTensor k;         // T, or int8 in pages [kv heads, keys, dim]
   KvTensor v;         // the same [kv heads, keys, value dim]
-  Tensor mask;        // [heads, queries, keys]
+  Tensor mask;        // [heads, queries, keys], or if sparse int32 [heads, query cells, key cells]
   Tensor sinks;       // A [heads]
   Tensor slopes;      // A [heads]
   Tensor windows;     // I [heads, 2]; takes the place of `left` and `right`
@@ -83,6 +83,7 @@ struct Problem {
   Tensor query_spans, key_spans;
   Tensor seeds;         // int64 [heads]; present for dropout
   Tensor mask_summary;  // present with a mask
+  Tensor mask_bits;  // for a sparse one: contiguous int32 [1, rows, a cell's queries], of no batch
 
   double scale;
   double softcap;         // 0 for none

@@ -44,6 +44,10 @@ struct OneScore {
   // An unseen key may lie past the mask's end.
   __device__ __forceinline__ void apply_mask() {
     if (!p.mask.present() || !query.seen.contains(key)) return;
+    if (has_sparse_mask(p)) {
+      value = hide_unless(query.sparse_mask_shows(p, key), value);
+      return;
+    }
     with_mask_type<T>(p.mask.dtype, [&](auto type) {
       using Mask = decltype(type);
       value = attnhead::apply_mask<A>(value, widen(query.mask(p).template at<Mask>(0, key)),

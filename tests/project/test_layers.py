@@ -19,7 +19,8 @@ FILES = {
 }
 # Each may import only those before it.
 LAYERS = """_C _extras _dropout reference spec kernels autograd functional _timing _unfused
-    _accuracy nn distributed hooks hf analysis _released_names __init__ cli __main__""".split()  # noqa: SIM905
+    _accuracy flash_attn nn distributed hooks hf analysis
+    _released_names __init__ cli __main__""".split()  # noqa: SIM905
 
 
 def imports(tree):

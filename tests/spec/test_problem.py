@@ -14,7 +14,8 @@ from attnhead_ext.autograd import _signature
 from attnhead_ext.kernels import _backend, _table
 from attnhead_ext.spec import Problem
 
-ONLY_FOR_PYTHON = {"tokens_first"}  # it lays out the outputs, which the kernels take as they are
+# These lay out the outputs and the workspace, which the kernels take as they are.
+ONLY_FOR_PYTHON = {"tokens_first", "deterministic"}
 
 
 def parameters(function):

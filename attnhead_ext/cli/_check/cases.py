@@ -45,6 +45,7 @@ class Options(Enum):
     NONE = "causal"
     CACHE = "kv_lengths"
     BIAS = "a float mask"
+    SPARSE = "a sparse mask"
     PACKED = "packed"
     ALL = "every option"
 
@@ -154,6 +155,8 @@ class Case:
         pair: tuple[_accuracy.Function, ...] = (ah.attention, ah.reference.attention)
         if self.job is Job.STAGES:
             pair = (staged_attention, ah.reference.attention)
+        if self.options is Options.SPARSE:
+            pair = (_with_sparse_mask, _with_its_dense_form)
         if self.options is Options.PACKED:
             pair = (_packed, _masked_by_sequence)
         if self.storage is not Storage.DENSE:
@@ -185,6 +188,22 @@ def _packed(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, causal: bool) -> T
 def _masked_by_sequence(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, causal: bool) -> Tensor:
     sequence = torch.searchsorted(offsets, torch.arange(q.shape[-2], device=q.device), right=True)
     out: Tensor = ah.reference.attention(q, k, v, sequence[:, None] == sequence, causal=causal)
+    return out
+
+
+def _in_stripes(_b: object, _h: object, i: Tensor, j: Tensor) -> Tensor:
+    """Some tiles are hidden, some shown, and some both."""
+    return (j < 70) | (j > 140) & ((i + j) % 3 == 0)
+
+
+def _with_sparse_mask(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    mask = ah.sparse_mask(_in_stripes, q.shape[-2], k.shape[-2], device=q.device)
+    return ah.attention(q, k, v, mask, causal=causal)
+
+
+def _with_its_dense_form(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    i, j = (torch.arange(x.shape[-2], device=q.device) for x in (q, k))
+    out: Tensor = ah.reference.attention(q, k, v, _in_stripes(0, 0, i[:, None], j), causal=causal)
     return out
 
 
@@ -221,6 +240,9 @@ def cases_of(family: str) -> Iterator[Case]:
             yield Case(job, own, dim + 1, Options.ALL, column_major=True)
     if Job.DECODING in jobs:
         yield from _paged_cases(on_tensor_cores=family in _TENSOR_CORE_JOBS)
+    yield from (
+        Case(job, dtype, dim, Options.SPARSE) for job in jobs if job in (Job.TRAINING, Job.DECODING)
+    )
     if Job.TRAINING in jobs:
         yield Case(Job.TRAINING, dtype, dim, Options.BIAS)
         yield Case(Job.TRAINING, dtype, dim, Options.PACKED)

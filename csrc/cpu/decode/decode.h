@@ -46,7 +46,12 @@ struct RowScores {
   A slope() const { return query.slope; }
 
   void apply_mask() const {
-    if (is_masked) mask_scores(scores, query.mask(p).block({0, 1}, keys));
+    if (!is_masked) return;
+    if (!has_sparse_mask(p)) return mask_scores(scores, query.mask(p).block({0, 1}, keys));
+    for (int key = keys.begin; key < keys.end; ++key) {
+      A& score = scores.data[key - keys.begin];
+      score = hide_unless(query.sparse_mask_shows(p, key), score);
+    }
   }
 
   void hide_unseen() const {

@@ -13,6 +13,7 @@ namespace {
 // One panel's scores, as common/transform.h wants them.
 template <typename A>
 struct PanelScores {
+  const Problem& p;
   const Head<A>& head;
   const Range keys, queries;
   const Tile<A> scores, derivatives;  // the second may have no memory
@@ -33,9 +34,27 @@ struct PanelScores {
 
   void apply_mask() const {
     if (!is_masked) return;
+    if (has_sparse_mask(p)) return apply_sparse_mask();
     const Matrix mask = head.mask.block(queries, keys);
     if (mask.row_stride != 0) return mask_scores(scores, mask.transposed());
     mask_rows(scores, pack(mask.slice_rows({0, 1}), mask_row), mask.dtype == DType::kBool);
+  }
+
+  __attribute__((noinline)) void apply_sparse_mask() const {
+    for (int first = keys.begin / kCellKeys * kCellKeys; first < keys.end; first += kCellKeys) {
+      const Range own = Range{first, first + kCellKeys}.clipped(keys);
+      if (!head.summary.changes(queries, own)) continue;
+      for (int column = 0; column < scores.columns; column += kLanes<A>) {
+        Integers<A> shown;
+        for (int lane = 0; lane < kLanes<A>; ++lane) {
+          shown[lane] = shown_in_cell(p, head.mask, queries.begin + column + lane, first);
+        }
+        for (int key = own.begin; key < own.end; ++key) {
+          Vector<A>& score = scores.vector(key - keys.begin, column);
+          score = hide_unless((shown >> (key - first) & 1) != 0, score);
+        }
+      }
+    }
   }
 
   void hide_unseen() const {
@@ -93,10 +112,10 @@ class Scorer {
   void compute(Range keys, Range panel, Tile<A> scores, Prefetcher& ahead,
                Tile<A> derivatives = {}) const {
     const bool is_masked = head_->summary.changes(panel, keys);
-    if (is_masked) ahead.expect_first(head_->mask.block(panel, keys));
+    if (is_masked && !has_sparse_mask(p_)) ahead.expect_first(head_->mask.block(panel, keys));
     multiply<Paired>(as_is(k_.slice_rows(keys.within(keys_))),
                      q_.slice_columns(panel.within(queries_)), scores, ahead, {false, A(p_.scale)});
-    PanelScores<A> own{*head_, keys, panel, scores, derivatives, is_masked, mask_scratch_};
+    PanelScores<A> own{p_, *head_, keys, panel, scores, derivatives, is_masked, mask_scratch_};
     to_logits<A>(p_, own);
   }
 

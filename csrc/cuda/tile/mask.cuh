@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/score.h"
+#include "common/sparse_mask.h"
 #include "cuda/tile/warp_stage.cuh"
 
 namespace attnhead::cuda {
@@ -96,6 +97,23 @@ __device__ __forceinline__ void mask_tile(Tile& scores, const Matrix& mask, Warp
   } else {
     mask_by_element<Mask>(scores, mask, stage);
   }
+}
+
+// The tile starts at `query`, and at a `key` that is a multiple of its width.
+template <typename Tile>
+__device__ __forceinline__ void sparse_mask_tile(Tile& scores, const Problem& p,
+                                                 const Matrix& cells, int query, int key) {
+  constexpr int kSpanValues = smaller(Tile::kWarpColumns, kCellKeys) / Tile::kLanesPerRow;
+  unsigned shown = 0;
+  scores.for_each([&](float& score, int i, int j) {
+    if (j % kSpanValues == 0) {
+      const auto corner = Tile::fresh_corner();
+      const unsigned first = key + corner.column + Tile::column_step(j);
+      shown = shown_in_cell(p, cells, query + corner.row + Tile::row_step(i), first) >>
+              first % kCellKeys;
+    }
+    score = hide_unless(shown >> Tile::column_step(j % kSpanValues) & 1, score);
+  });
 }
 
 }  // namespace attnhead::cuda

@@ -80,6 +80,8 @@ struct TileScores {
 
   __device__ __forceinline__ void apply_mask() {
     if (!head.summary.changes(queries, keys)) return;
+    if (has_sparse_mask(p))
+      return sparse_mask_tile(scores, p, head.mask, queries.begin, keys.begin);
     const unsigned warp = ptx::fresh_thread_index() / kWarpSize;
     const Matrix mask = head.mask.block({queries.begin + Tile::warp_row(warp), head.q.rows},
                                         {keys.begin + Tile::warp_column(warp), head.k.keys()});

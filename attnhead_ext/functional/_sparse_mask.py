@@ -1,0 +1,106 @@
+"""Building a sparse mask from a function, a piece at a time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnhead_ext import spec
+from attnhead_ext.autograd import torch_internals
+from attnhead_ext.functional._user_functions import Function, Probe, vectorized
+from attnhead_ext.spec import CELL_KEYS, CELL_QUERIES, HIDDEN, SHOWN, SparseMask
+
+UNKNOWN = 2  # a cell that the function must be asked about
+_MOST_CELLS = 1 << 31
+_CELLS_PER_PIECE = {"cpu": 1 << 9, "cuda": 1 << 12}  # to stay in the cache, or to fill a GPU
+
+
+@torch_internals.not_compiled
+def sparse_mask(
+    fn: Function,
+    queries: int,
+    keys: int,
+    *,
+    batch: int = 1,
+    heads: int = 1,
+    device: torch.device | str | None = None,
+) -> SparseMask:
+    """A boolean mask for `attention`, which keeps bits only for tiles that are partly visible.
+
+    Args:
+        fn: `fn(b, h, i, j)` returns True where query i may attend to key j. It gets scalar tensors
+            under vmap, as FlexAttention's `mask_mod` does. Both indices count from 0.
+        batch: 1 broadcasts, and `fn` then gets a b of 0. So does `heads`.
+    """
+    named = {"batch": (batch, 1), "heads": (heads, 1), "queries": (queries, 0), "keys": (keys, 0)}
+    batch, heads, queries, keys = (spec.checked_count(name, *x) for name, x in named.items())
+    device = torch.get_default_device() if device is None else torch.device(device)
+    probe = checked_mask_function("fn", fn, device, queries * keys)
+    reads = [probe is not None and probe.reads(place) for place in (0, 1)]
+    shape = (batch if reads[0] else 1, heads if reads[1] else 1, *cell_counts(queries, keys))
+    if torch.Size(shape).numel() > _MOST_CELLS:
+        raise ValueError(
+            f"a mask of {[batch, heads, queries, keys]} has over 2^31 tiles of {CELL_QUERIES} x "
+            f"{CELL_KEYS}, which is the most that a sparse one can have"
+        )
+    cells = torch.full(shape, UNKNOWN, dtype=torch.int32, device=device)
+    return filled_in(fn, cells, (batch, heads, queries, keys))
+
+
+def cell_counts(queries: int, keys: int) -> tuple[int, int]:
+    return -(-queries // CELL_QUERIES), -(-keys // CELL_KEYS)
+
+
+def checked_mask_function(
+    name: str, fn: Function, device: torch.device, pairs: int
+) -> Probe | None:
+    """None if there are no pairs, since even an index of 0 may then be too large."""
+    if not pairs:
+        return None
+    probe = Probe(name, fn, [torch.zeros((), dtype=torch.long, device=device) for _ in range(4)])
+    if probe.result.dtype != torch.bool:
+        raise TypeError(f"{name} returned {probe.result.dtype}, and must return torch.bool")
+    return probe
+
+
+@torch.no_grad()
+def filled_in(fn: Function, cells: Tensor, shape: tuple[int, int, int, int]) -> SparseMask:
+    """Asks `fn` about the cells that are UNKNOWN, and writes their entries in place."""
+    # The cells come last, so that every operation runs along long rows.
+    in_dims = [(None, None, 0, None), (None, None, None, 0), (0, 0, 0, 0)]
+    ask, size = vectorized(fn, in_dims, {}), _CELLS_PER_PIECE.get(cells.device.type, 1 << 9)
+    down, across = (
+        torch.arange(n, device=cells.device)[:, None] for n in (CELL_QUERIES, CELL_KEYS)
+    )
+    bits = [cells.new_full((1, CELL_QUERIES), word) for word in (0, -1)]  # HIDDEN and SHOWN
+    flat, rows = cells.view(-1), len(bits)
+    for first in range(0, len(flat), 256 * size):
+        unknown = (flat[first : first + 256 * size] == UNKNOWN).nonzero()[:, 0] + first
+        for own in unknown.split(size) if len(unknown) else ():
+            b, h, row, column = _unravelled(own, cells.shape)
+            # A cell that hangs over an end repeats the last query or key.
+            i = (row * CELL_QUERIES + down).clamp_(max=shape[2] - 1)
+            j = (column * CELL_KEYS + across).clamp_(max=shape[3] - 1)
+            shown = ask(b, h, i, j).view(torch.uint8)  # [queries, keys, cells]
+            least, most = shown.amin(0).amin(0), shown.amax(0).amax(0)
+            partial = (least != most).nonzero()[:, 0]
+            entries = torch.where(most == 0, HIDDEN, SHOWN).int()
+            entries[partial] = torch.arange(rows, rows + len(partial)).to(entries)
+            flat[own], rows = entries, rows + len(partial)
+            bits.append(_packed(shown if len(partial) == len(own) else shown[..., partial]))
+    return SparseMask(shape, cells, torch.cat(bits))
+
+
+def _unravelled(places: Tensor, shape: torch.Size) -> list[Tensor]:
+    """torch.unravel_index takes longer than the function does."""
+    indices: list[Any] = []
+    for size in reversed(shape):
+        indices, places = [places % size, *indices], places // size
+    return indices
+
+
+def _packed(shown: Tensor) -> Tensor:
+    """From uint8 [queries, keys, cells] to int32 [cells, queries]."""
+    weights = 1 << torch.arange(8, dtype=torch.uint8, device=shown.device)[:, None]
+    octets = (shown.reshape(CELL_QUERIES, 4, 8, shown.shape[2]) * weights).sum(2, dtype=torch.uint8)
+    return octets.permute(2, 0, 1).flatten().contiguous().view(torch.int32).view(-1, CELL_QUERIES)
