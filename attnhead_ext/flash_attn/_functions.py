@@ -153,9 +153,19 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Any:
     """kv is [tokens, 2, heads, dim]."""
     k, v = _unstacked("kv", kv, 4)
-    sequences = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
-    return flash_attn_varlen_func(q, k, v, *sequences, *options, deterministic, return_attn_probs)
+    return flash_attn_varlen_func(
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen_q,
+        max_seqlen_k,
+        *options,
+        deterministic,
+        return_attn_probs,
+    )
 
 
 def _unstacked(name: str, stacked: Tensor, dims: int) -> tuple[Tensor, ...]:

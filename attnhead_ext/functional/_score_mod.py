@@ -16,8 +16,9 @@ from attnhead_ext import autograd, spec
 from attnhead_ext.functional._user_functions import Function, Probe, vectorized
 from attnhead_ext.spec import CELL_KEYS, CELL_QUERIES, HIDDEN, SHOWN, Problem
 
-_SCORES_PER_BLOCK = {"cpu": 1 << 20, "cuda": 1 << 24}  # to stay in the cache, or to fill a GPU
-_FEWEST_ROWS = 4 * CELL_QUERIES  # with fewer, reading K and V would take much of the time
+_SCORES_PER_BLOCK = {"cpu": 1 << 21, "cuda": 1 << 24}  # to stay in the cache, or to fill a GPU
+# Few rows leave room for several heads, which share what is computed from i and j alone.
+_FEWEST_ROWS = CELL_QUERIES
 # vmap's for the batch, heads, queries and keys of (score, b, h, i, j)
 _IN_DIMS = [(0, *(0 if index == dim else None for index in range(4))) for dim in range(4)]
 
@@ -208,9 +209,10 @@ def _add_gradients(
     ]
     if not pairs:
         return
-    torch.autograd.backward(*map(list, zip(*pairs, strict=True)))
-    places = [block.queries, *[(*block.kv_heads, block.keys)] * 2]
-    for x, total, place in itertools.zip_longest(inputs, sums, places, fillvalue=...):
-        if x.grad is not None:
+    torch.autograd.backward([x for x, _ in pairs], [gradient for _, gradient in pairs])
+    per_key = (*block.kv_heads, block.keys)
+    places: list[Any] = [block.queries, per_key, per_key, *[...] * (len(inputs) - 3)]
+    for x, total, place in zip(inputs, sums, places, strict=True):
+        if x.grad is not None and total is not None:
             total[place] += x.grad
             x.grad = None

@@ -28,8 +28,8 @@ def with_readable_mask(problem: Problem) -> Problem:
 def summary(backend: Backend, problem: Problem) -> Tensor | None:
     """See csrc/common/mask_summary.h. On the CPU, the binding makes that of a dense mask."""
     if problem.mask_cells is not None:
-        cells = spec.without_expansion(problem.mask_cells)
-        return (cells != spec.HIDDEN).byte().add_(cells != spec.SHOWN, alpha=_CHANGES)
+        entries = spec.without_expansion(problem.mask_cells)
+        return (entries != spec.HIDDEN).byte().add_(entries != spec.SHOWN, alpha=_CHANGES)
     if problem.mask is None or backend.cuda is None:
         return None
     mask = spec.without_expansion(problem.mask)

@@ -100,8 +100,13 @@ def stages(rehearsal: bool, hopper: bool = False) -> Iterator[Stage]:
     yield Stage("ceilings", 20, {"ceilings": script("gpu/ceilings")})
     timings = {f"against {name}": against(name) for name in SDPA_BACKENDS}
     yield Stage("benchmark", 37, timings)
-    yield Stage("flex", 120, {"flex": script("flex", "--seconds 0.2")})
     yield Stage("options", 20, {"options": script("options", "--seconds 0")})
+
+
+def flex_stage(rehearsal: bool) -> Stage:
+    """It runs only when named, since compiling torch's kernels takes minutes."""
+    options = f"--device {'cpu' if rehearsal else 'cuda'} --seconds 0.2"
+    return Stage("flex", 300, {"flex": f"{PYTHON} benchmarks/flex.py {options}"})
 
 
 def hopper_timings(against_cudnn: str, rivals: str) -> Iterator[Stage]:
@@ -164,7 +169,9 @@ def main(arguments: list[str] | None = None) -> int:
     names = sorted({stage.name for hopper in (False, True) for stage in stages(False, hopper)})
     parser = argparse.ArgumentParser(prog="gpu_check.sh", description=__doc__)
     parser.add_argument("out_dir", metavar="OUT_DIR", type=Path)
-    parser.add_argument("--stages", nargs="+", choices=names, default=names, help="default: all")
+    parser.add_argument(
+        "--stages", nargs="+", choices=[*names, "flex"], default=names, help="default: all but flex"
+    )
     parser.add_argument("--rehearse", action="store_true", help="use the emulator and the CPU")
     parser.add_argument("--hopper", action="store_true", help="check and tune the sm_90 kernels")
     options = parser.parse_args(arguments)
@@ -175,8 +182,8 @@ def main(arguments: list[str] | None = None) -> int:
 
     console = Console(highlight=False, markup=False, width=140, record=True)
     outcomes: list[Outcome] = []
-    chosen = (x for x in stages(options.rehearse, options.hopper) if x.name in options.stages)
-    for stage in merged(chosen):
+    offered = [*stages(options.rehearse, options.hopper), flex_stage(options.rehearse)]
+    for stage in merged(x for x in offered if x.name in options.stages):
         for outcome in run_stage(
             stage, options.out_dir, REHEARSAL_SLOWDOWN if options.rehearse else 1
         ):

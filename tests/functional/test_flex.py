@@ -185,7 +185,7 @@ def test_memory_is_linear_with_backward():
     q = torch.randn(1, 2, 4096, 8, requires_grad=True)
     with LargestTensor() as largest:
         ah.flex_attention(q, q, q, capped).sum().backward()
-    assert largest.size <= 4096**2 // 16
+    assert largest.size <= 2 * 4096**2 // 16
 
 
 def test_under_autocast_and_compile():
