@@ -28,6 +28,7 @@ from attnhead_ext.analysis._pruning import loading, prune, saving, weakest
 from attnhead_ext.analysis._record import Recording
 from attnhead_ext.analysis._runs import is_users
 from attnhead_ext.analysis._tables import HeadTable, Scores
+from attnhead_ext.analysis._viewer import documents, html
 from attnhead_ext.nn import LowRank
 
 _ATTRIBUTE = "_attnhead_heads"
@@ -122,6 +123,15 @@ class Heads:
         own start token, and 50 tokens or as many as fit.
         """
         return _scan.scan(self._attached, sequences, length, seed, start_token)
+
+    def view(self, text: str, tokenizer: Any, *, target: str | None = None) -> html.Page:
+        """A page with every head on this text. A notebook shows it, and `save(file)` writes it.
+
+        Args:
+            target: an encoder-decoder's second text. The default is what the model writes.
+        """
+        document = documents.of_text(self._attached, tokenizer, text, target)
+        return html.page_to_send(self._attached, document, tokenizer, self.scan())
 
     def ablate(
         self,

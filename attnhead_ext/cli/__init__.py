@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from attnhead_ext.cli import _prune, _scan, _show
+from attnhead_ext.cli import _prune, _scan, _show, _view
 from attnhead_ext.cli._check import STANDARD_OUTPUT, check
 
 # What a user's arguments, files or installation can cause. Anything else keeps its traceback.
@@ -44,6 +44,8 @@ def _parser() -> argparse.ArgumentParser:
             own.add_argument(
                 "--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu"
             )
+        if run in (_show.show, _view.view):
+            _add_source(own, has_default=run is _view.view)
         return own.add_argument
 
     add = command(check, "test and time every kernel that this machine can run; record the verdict")
@@ -59,12 +61,14 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command(_scan.scan, "score every head: induction, previous token and more")
     add("--json", dest="json_file", type=Path, metavar="FILE", help="write the scores here")
-    add("-o", "--output", type=Path, metavar="FILE", help="write a report here, as one HTML page")
-    add("--text", default=_scan.TEXT, help="the text of the report's patterns")
+    add("-o", "--output", type=Path, metavar="FILE", help="write the viewer here, as one HTML page")
+    add("--text", default=_scan.TEXT, help="the text that this page shows")
+
+    add = command(_view.view, "explore every head on a text or an image, in your browser")
+    add("--port", type=int, default=0, metavar="N", help="default: any free one")
 
     add = command(_show.show, "draw one head's pattern")
     add("head", metavar="HEAD", help="layer.head, such as 5.5")
-    add("--text", required=True, help="what the model reads")
     add("-o", "--output", type=Path, metavar="FILE", required=True, help="a .png, .svg or .pdf")
 
     add = command(_prune.prune, "remove the least important heads, and save the model")
@@ -87,3 +91,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--rounds", type=int, default=_prune.ROUNDS, metavar="N", help=rounds)
     add("--plot", type=Path, metavar="FILE", help="draw quality against the share removed")
     return parser
+
+
+def _add_source(parser: argparse.ArgumentParser, has_default: bool) -> None:
+    add = parser.add_mutually_exclusive_group(required=not has_default).add_argument
+    add("--text", default=_scan.TEXT if has_default else None, help="what the model reads")
+    add("--file", type=Path, metavar="FILE", help="the same from a file, in UTF-8")
+    add("--image", type=Path, metavar="FILE", help="for a vision model")
+    parser.add_argument(
+        "--target", help="an encoder-decoder's second text; default: what it writes"
+    )

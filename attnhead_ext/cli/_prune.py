@@ -51,7 +51,7 @@ def prune(
         raise ValueError("--text-column can be given at most twice")
     if rounds < 1:
         raise ValueError(f"--rounds is {rounds}, and must be at least 1")
-    original, tokenizer = _session.open_model(name, device, "prune")
+    original, tokenizer = _session.open_text_model(name, device, "prune")
     _session.require_tokenizer(tokenizer, name)
     heads, task = attach(original), Task(original, tokenizer, max_tokens)
     count, ranking = _count(remove, len(heads.names)), Ranking(heads, even)

@@ -1,10 +1,18 @@
 """`attnhead scan`"""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
-from attnhead_ext.analysis import attach, json_rows, repeated_tokens, report, text_model
+from attnhead_ext.analysis import (
+    attach,
+    documents,
+    json_rows,
+    page_to_send,
+    repeated_tokens,
+    text_model,
+)
 from attnhead_ext.cli import _outputs, _session
 
 TEXT = (
@@ -16,7 +24,7 @@ TEXT = (
 def scan(name: str, device: str, json_file: Path | None, output: Path | None, text: str) -> None:
     _outputs.require_writable(name, json_file, output)
     _session.require_text(text)
-    model, tokenizer = _session.open_model(name, device, "scan")
+    model, tokenizer = _session.open_text_model(name, device, "scan")
     heads = attach(model)
     with _session.status("scanning"):
         scores = heads.scan()
@@ -24,18 +32,16 @@ def scan(name: str, device: str, json_file: Path | None, output: Path | None, te
         content = {"model": name, "recipe": scores.recipe, "heads": json_rows(scores)}
         json_file.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
     if output is not None:
-        output.write_text(_page(heads, tokenizer, name, scores, text), encoding="utf-8")
+        with _session.status("writing the page"):
+            document = _document(heads._attached, tokenizer, scores, text)
+            page_to_send(heads._attached, document, tokenizer, scores).save(output)
+        print(document.notice, end="\n" * bool(document.notice), file=sys.stderr)
     print(scores, flush=True)  # last, since a pipe may be closed
 
 
-def _page(heads: Any, tokenizer: Any, name: str, scores: Any, text: str) -> str:
-    if tokenizer is None:
-        length = min(scores.recipe["length"], 15)
-        tokens, _ = repeated_tokens(
-            text_model(heads._attached, "scan"), 1, length, 0, scores.recipe["start_token"]
-        )
-        labels = list(map(str, tokens[0].tolist()))
-    else:
-        tokens, labels = _session.tokenized(tokenizer, text)
-    with _session.status("writing the report"):
-        return report(heads, name, scores, tokens, labels)
+def _document(attached: Any, tokenizer: Any, scores: Any, text: str) -> documents.Document:
+    if tokenizer is not None:
+        return documents.of_text(attached, tokenizer, text, may_cut=True)
+    length, start = min(scores.recipe["length"], 15), scores.recipe["start_token"]
+    tokens, _ = repeated_tokens(text_model(attached, "scan"), 1, length, 0, start)
+    return documents.of_tokens(tokens.to(attached.model.device))

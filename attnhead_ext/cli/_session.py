@@ -1,4 +1,4 @@
-"""What the commands on models share: opening one, reading text, and showing progress."""
+"""What the commands on models share: opening one, checking text, and showing progress."""
 
 import re
 import textwrap
@@ -17,8 +17,8 @@ from attnhead_ext.analysis import attach, load, own_tokenizer, text_model
 Item = TypeVar("Item")
 
 
-def open_model(name: str, device: str, task: str) -> tuple[Any, Any]:
-    """The attached model, in the class that it was saved from, and its tokenizer or None."""
+def open_model(name: str, device: str) -> Any:
+    """Attached, in the class that it was saved from."""
     require("hf", "transformers")
     import transformers
 
@@ -27,16 +27,21 @@ def open_model(name: str, device: str, task: str) -> tuple[Any, Any]:
     transformers.logging.set_verbosity_error()
     if not Console(stderr=True).is_terminal:
         transformers.logging.disable_progress_bar()
-    with _opening(f"cannot load {name} from a folder or the hub"):
-        model = load(name)
-    text_model(attach(model.to(device))._attached, task)
-    with _opening(f"cannot load the tokenizer of {name}"):
+    with opening(f"cannot load {name} from a folder or the hub"):
+        return load(name).to(device)
+
+
+def open_text_model(name: str, device: str, task: str) -> tuple[Any, Any]:
+    """With its tokenizer, or None."""
+    model = open_model(name, device)
+    text_model(attach(model)._attached, task)
+    with opening(f"cannot load the tokenizer of {name}"):
         has_files = Path(name, "tokenizer.json").exists()
         return model, own_tokenizer(model, is_expected=has_files)
 
 
 @contextmanager
-def _opening(failure: str) -> Iterator[None]:
+def opening(failure: str) -> Iterator[None]:
     """transformers reports a damaged file in any way at all."""
     try:
         yield
@@ -50,14 +55,6 @@ def _opening(failure: str) -> Iterator[None]:
 def require_tokenizer(tokenizer: Any, name: str) -> None:
     if tokenizer is None:
         raise ValueError(f"{name} has no tokenizer, and this needs one to read text")
-
-
-def tokenized(tokenizer: Any, text: str) -> tuple[torch.Tensor, list[str]]:
-    """[1, tokens], and each token as text."""
-    ids = tokenizer(text).input_ids
-    if not text.strip() or not ids:
-        raise ValueError("--text is empty")
-    return torch.tensor([ids]), [tokenizer.decode([x]) for x in ids]
 
 
 def require_text(text: str) -> None:

@@ -1,23 +1,20 @@
 """`attnhead show`"""
 
 from pathlib import Path
+from typing import Any
 
-from attnhead_ext.analysis import attach, draw, most_tokens, parse_name, pooled_pattern
+from attnhead_ext.analysis import Reading, draw, parse_name, title_of
 from attnhead_ext.cli import _outputs, _session
+from attnhead_ext.cli._source import open_source
 
 
-def show(name: str, device: str, head: str, text: str, output: Path) -> None:
+def show(name: str, device: str, head: str, output: Path, **source: Any) -> None:
     parse_name(head)
     _outputs.require_picture(output)
     _outputs.require_writable(name, output)
-    _session.require_text(text)
-    model, tokenizer = _session.open_model(name, device, "show")
-    _session.require_tokenizer(tokenizer, name)
-    tokens, labels = _session.tokenized(tokenizer, text)
-    if len(labels) > most_tokens(model):
-        raise ValueError(
-            f"--text has {len(labels):,} tokens, and {name} takes {most_tokens(model):,}"
-        )
+    heads, document, _ = open_source(name, device, "show", **source)
+    attached = heads._attached
+    index, _ = attached.locate(head)
     with _session.status("drawing"):
-        cells, pool = pooled_pattern(attach(model)._attached, head, tokens)
-        draw(cells, pool, labels, f"{name}, head {head}", output)
+        reading = Reading(attached, document, only_layer=index)
+        draw(reading, head, f"{title_of(attached)}, head {head}", output)

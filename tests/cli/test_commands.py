@@ -1,6 +1,5 @@
 """attnhead scan, show and prune, on small models in folders."""
 
-import base64
 import json
 import re
 import subprocess
@@ -10,36 +9,15 @@ from xml.etree import ElementTree
 import pytest
 import torch
 import transformers
-from tokenizers import Tokenizer, pre_tokenizers, processors
-from tokenizers.models import WordLevel
 
 import attnhead_ext as ah
 import models
-from attnhead_ext import _extras, cli
-from attnhead_ext.analysis import _picture
-
-MARKUP = ["</script><script>alert(1)</script>", "<!--", "$\\frac$", "{{data}}"]
-WORDS = ["[PAD]", "[CLS]", "[UNK]", "[MASK]", *MARKUP, *(f"w{n}" for n in range(89))]
-SENTENCES = [" ".join(f"w{(7 * n + 3 * i) % 89}" for i in range(3 + n % 9)) for n in range(40)]
+from attnhead_ext import _extras
+from commands import MARKUP, SENTENCES, WORDS, run, saved, saved_vision
 
 
-def saved(folder, kind, **changes):
-    words = Tokenizer(WordLevel({word: n for n, word in enumerate(WORDS)}, "[UNK]"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    words.post_processor = processors.TemplateProcessing("[CLS] $A", special_tokens=[("[CLS]", 1)])
-    special = {"pad_token": "[PAD]", "mask_token": "[MASK]", "unk_token": "[UNK]"}
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder)
-    models.small(kind, **changes).save_pretrained(folder)
-    return folder
-
-
-def run(*arguments):
-    return cli.main(list(map(str, arguments)))
-
-
-def test_scan_writes_json_and_a_page_in_which_text_stays_text(tmp_path):
-    folder, page = saved(tmp_path / "<img src=x onerror=alert(1)>", "gpt2"), tmp_path / "page.html"
-    assert not run("scan", folder, "--json", tmp_path / "j", "-o", page, "--text", " ".join(MARKUP))
+def test_scan_writes_json(tmp_path):
+    assert not run("scan", saved(tmp_path / "in", "gpt2"), "--json", tmp_path / "j")
     scores, written = (
         ah.attach(models.small("gpt2")).scan(),
         json.loads((tmp_path / "j").read_text()),
@@ -49,25 +27,19 @@ def test_scan_writes_json_and_a_page_in_which_text_stays_text(tmp_path):
         name: pytest.approx(table["1.1"].item()) for name, table in scores.items()
     }
 
-    html = page.read_text()
-    assert not re.search(r"<img|<!--|<script>alert|https?:|innerHTML", html)
-    data = json.loads(re.search(r'id="data">(.*?)</script>', html)[1])
-    assert (data["title"], data["tokens"]) == (str(folder), ["[CLS]", *MARKUP])
-    levels = torch.tensor(list(base64.b64decode(data["patterns"]["2.3"]))).view(5, 5)
-    eager = models.small("gpt2")(torch.tensor([[1, 4, 5, 6, 7]]), output_attentions=True)
-    torch.testing.assert_close((levels / 255) ** 2, eager.attentions[2][0, 3], rtol=0, atol=0.005)
-
 
 def test_scan_needs_no_tokenizer(tmp_path):
     models.small("gpt2").save_pretrained(tmp_path)
     assert not run("scan", tmp_path, "-o", tmp_path / "page.html")
-    assert '"tokens": ["1", ' in (tmp_path / "page.html").read_text()
+    assert '"labels": [" 1", ' in (tmp_path / "page.html").read_text()
 
 
-def test_gpt2s_page_stays_under_2_mb(tmp_path):
-    models.tokenizer(models.GPT2)
-    assert not run("scan", models.GPT2, "-o", tmp_path / "page.html", "--text", "fog " * 3000)
-    assert (tmp_path / "page.html").stat().st_size < 2e6
+def test_scan_says_so_when_the_model_cannot_read_the_whole_text(tmp_path, capsys):
+    folder = saved(tmp_path / "in", "gpt2", n_positions=20)
+    assert not run("scan", folder, "-o", tmp_path / "page.html", "--text", "w1 " * 30)
+    notice = "The text has 31 tokens. The model takes 20"
+    assert notice in capsys.readouterr().err
+    assert notice in (tmp_path / "page.html").read_text()
 
 
 def test_show(tmp_path):
@@ -78,36 +50,28 @@ def test_show(tmp_path):
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_long_pattern_is_pooled():
-    model, tokens = models.small("llama"), torch.randint(97, (1, 601))
-    pattern = model(tokens, output_attentions=True).attentions[1][0, 2]
-    cells, pool = _picture.pooled_pattern(ah.attach(model)._attached, "1.2", tokens)
-    assert (cells.shape, pool) == ((201, 201), 3)
-    torch.testing.assert_close(cells[100, 7], pattern[300:303, 21:24].sum() / 3)
-    torch.testing.assert_close(cells.sum(1), torch.ones(201))
+def test_show_takes_two_texts_or_an_image(tmp_path):
+    folder, picture = saved(tmp_path / "t5", "t5"), tmp_path / "a.svg"
+    assert not run("show", folder, "4.2", "--text", "w11 w12", "--target", "w13", "-o", picture)
+    assert {"w12", "w13"} <= {*re.findall(r"w1\d", picture.read_text())}
+    folder, image = saved_vision(tmp_path / "vit")
+    assert not run("show", folder, "1.2", "--image", image, "-o", picture)
+    assert "weight from [CLS]" in picture.read_text()
 
 
 def row(output, name):
     return re.search(rf"^ {name} +(.*)", output, re.MULTILINE)[1].split()
 
 
+def prune(folder, data, amount, *flags):
+    files = ("--data", data, "--eval", data, "-o", folder.parent / "out")
+    assert not run("prune", folder, "--remove", amount, *files, *flags)
+
+
 def test_prune_a_classifier(tmp_path, capsys):
     folder, data, labels = saved(tmp_path / "in", "distilbert"), tmp_path / "a.csv", [0, 1] * 20
     data.write_text("text,label\n" + "".join(map("{},{}\n".format, SENTENCES, labels)))
-    assert not run(
-        "prune",
-        folder,
-        "--data",
-        data,
-        "--eval",
-        data,
-        "--remove",
-        "50%",
-        "-o",
-        tmp_path / "out",
-        "--rounds",
-        2,
-    )
+    prune(folder, data, "50%", "--rounds", 2)
 
     given = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(
         SENTENCES, padding=True, return_tensors="pt"
@@ -154,20 +118,7 @@ def test_prune_evenly_into_a_portable_model_with_a_plot(
 def test_prune_a_language_model(tmp_path, capsys, kind):
     folder, data = saved(tmp_path / "in", kind), tmp_path / "a.txt"
     data.write_text("\n".join(SENTENCES))
-    assert not run(
-        "prune",
-        folder,
-        "--data",
-        data,
-        "--eval",
-        data,
-        "--remove",
-        4,
-        "-o",
-        tmp_path / "out",
-        "--max-tokens",
-        400,
-    )
+    prune(folder, data, 4, "--max-tokens", 400)
     assert len(ah.attach(ah.load(tmp_path / "out")).names) == 14
     found = float(row(capsys.readouterr().out, "(?:masked )?perplexity")[0])
     if kind == "llama":
@@ -194,6 +145,9 @@ PRUNE = "prune model --data a.txt --eval a.txt"
         (f"{PRUNE} --remove 1 --even -o out", "too little to leave even layers"),
         (f"{PRUNE} --remove 1 --plot a.txt -o out", "must end in .png"),
         ("show model 9.9 --text w1 -o a.png", "there is no head 9.9"),
+        ("view model --file no.txt", "No such file"),
+        ("view model --image model/config.json", "reads no images"),
+        ("view model --target w1", "needs an encoder-decoder"),
         ("show model five --text w1 -o a.png", "no head's name"),
         ("show model 0.0 --text w1 -o a.txt", "must end in .png"),
         ("show model 0.0 --text= -o a.png", "--text is empty"),

@@ -4,20 +4,39 @@ from pathlib import Path
 import pytest
 
 import models
+import signatures
 
 ROOT = Path(__file__).resolve().parents[2]
-EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
-PAGES = [
-    page
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if EXAMPLE.search(page.read_text())
-]
+EXAMPLE = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)  # and its output
+NUMBER = re.compile(r"-?\d+\.\d*")
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [page for page in MANUAL if EXAMPLE.search(page.read_text())]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path, monkeypatch):
-    code = "\n".join(EXAMPLE.findall(page.read_text()))
-    for name in set(re.findall(r'from_pretrained\(\s*"(.*?)"', code)):
+def test_the_examples_run_and_print_what_is_shown(page, tmp_path, monkeypatch, capsys):
+    for name in set(re.findall(r'from_pretrained\(\s*"(.*?)"', page.read_text())):
         models.tokenizer(name)  # which skips the test without a network
     monkeypatch.chdir(tmp_path)
-    exec(code, {})
+    names = {}
+    for code, shown in EXAMPLE.findall(page.read_text()):
+        exec(code, names)
+        printed = capsys.readouterr().out
+        if shown:
+            assert NUMBER.sub("", printed).split() == NUMBER.sub("", shown).split()
+            found, expected = ([*map(float, NUMBER.findall(x))] for x in (printed, shown))
+            assert found == pytest.approx(expected, abs=0.011)
+
+
+def test_the_reference_has_every_signature():
+    reference = (ROOT / "docs" / "api.md").read_text()
+    assert [x for x in signatures.public().values() if f"`{x}`" not in reference] == []
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in titles]

@@ -1,4 +1,4 @@
-"""Runs the CUDA kernels' real launchers and PTX on host memory. See docs/emulator.md."""
+"""Runs the CUDA kernels' real launchers and PTX on host memory. See docs/internals/emulator.md."""
 
 import functools
 import inspect

@@ -1,0 +1,21 @@
+"""`attnhead view`"""
+
+from typing import Any
+
+from attnhead_ext._extras import require
+from attnhead_ext.analysis import Session, new_server
+from attnhead_ext.cli import _session
+from attnhead_ext.cli._source import open_source
+
+
+def view(name: str, device: str, port: int, **source: Any) -> None:
+    require("hf", "flask", "waitress")
+    if not 0 <= port < 1 << 16:
+        raise ValueError(f"--port is {port}, and must be from 0 to 65535")
+    heads, document, tokenizer = open_source(name, device, "view", **source)
+    with _session.status("reading"):
+        scores = None if tokenizer is None else heads.scan()
+        session = Session(heads._attached, document, tokenizer, scores)
+    server, address = new_server(session, port)
+    print(f"Open {address}\nCtrl+C stops it.", flush=True)
+    server.run()

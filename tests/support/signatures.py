@@ -1,0 +1,44 @@
+"""Every public function and method, with its signature as docs/api.md writes it."""
+
+import inspect
+import re
+
+import attnhead_ext as ah
+from attnhead_ext.analysis._heads import Heads
+from attnhead_ext.analysis._record import Recording
+from attnhead_ext.analysis._tables import HeadTable
+
+_MODULES = {
+    "": ah,
+    "flash_attn.": ah.flash_attn,
+    "distributed.": ah.distributed,
+    "hf.": ah.hf,
+    "reference.": ah.reference,
+}
+_CLASSES = {
+    "heads.": Heads,
+    "recording.": Recording,
+    "table.": HeadTable,
+    "multihead.": ah.MultiheadAttention,
+    "head.": ah.AttentionHead,
+    "low_rank.": ah.LowRank,
+}
+
+
+def public():
+    found = {
+        prefix + name: getattr(x, name) for prefix, x in _MODULES.items() for name in x.__all__
+    }
+    for prefix, kind in _CLASSES.items():
+        found |= {
+            prefix + name: x
+            for name, x in vars(kind).items()
+            if inspect.isfunction(x) and not name.startswith(("_", "extra_repr"))
+        }
+    return {name: _written(name, x) for name, x in found.items() if callable(x)}
+
+
+def _written(name, function):
+    given = inspect.signature(function).parameters.values()
+    bare = inspect.Signature([x.replace(annotation=x.empty) for x in given if x.name != "self"])
+    return name + re.sub(r"'", '"', str(bare))
