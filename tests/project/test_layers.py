@@ -115,5 +115,5 @@ def test_transformers_makes_masks_of_the_same_parts(maker):
 
 def test_the_public_names():
     public = {x for x in dir(ah) if not x.startswith("_")} - set(LAYERS)
-    assert public | {"distributed", "hf", "reference"} == set(ah.__all__)
+    assert public | {"distributed", "flash_attn", "hf", "reference"} == set(ah.__all__)
     assert ah.hf.__all__ == ["register"]
