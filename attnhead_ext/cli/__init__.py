@@ -63,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", dest="json_file", type=Path, metavar="FILE", help="write the scores here")
     add("-o", "--output", type=Path, metavar="FILE", help="write the viewer here, as one HTML page")
     add("--text", default=_scan.TEXT, help="the text that this page shows")
+    add("--file", type=Path, metavar="FILE", help="the same from a file, in UTF-8")
 
     add = command(_view.view, "explore every head on a text or an image, in your browser")
     add("--port", type=int, default=0, metavar="N", help="default: any free one")

@@ -21,9 +21,16 @@ TEXT = (
 )
 
 
-def scan(name: str, device: str, json_file: Path | None, output: Path | None, text: str) -> None:
+def scan(
+    name: str,
+    device: str,
+    json_file: Path | None,
+    output: Path | None,
+    text: str,
+    file: Path | None,
+) -> None:
     _outputs.require_writable(name, json_file, output)
-    _session.require_text(text)
+    text = text if output is None else _session.text_of(text, file)
     model, tokenizer = _session.open_text_model(name, device, "scan")
     heads = attach(model)
     with _session.status("scanning"):

@@ -57,6 +57,18 @@ def require_tokenizer(tokenizer: Any, name: str) -> None:
         raise ValueError(f"{name} has no tokenizer, and this needs one to read text")
 
 
+def text_of(text: str | None, file: Path | None) -> str:
+    """From --text or --file."""
+    try:
+        text = (text or "") if file is None else file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{file} is not UTF-8 ({error.reason}); save it as that") from error
+    require_text(text)
+    if not text.strip():
+        raise ValueError(f"{file or '--text'} is empty")
+    return text
+
+
 def require_text(text: str) -> None:
     """Python keeps an argument's stray bytes as surrogates."""
     if re.search("[\ud800-\udfff]", text):

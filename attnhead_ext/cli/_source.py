@@ -26,15 +26,8 @@ def open_source(
         if target is not None:
             raise ValueError("--target goes with a text, and not with --image")
         return _of_image(name, device, image)
-    if file is not None:
-        try:
-            text = file.read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise ValueError(f"{file} is not UTF-8 ({error.reason}); save it as that") from error
-    assert text is not None
-    _session.require_text(text + (target or ""))
-    if not text.strip():
-        raise ValueError(f"{file or '--text'} is empty")
+    text = _session.text_of(text, file)
+    _session.require_text(target or "")
     model, tokenizer = _session.open_text_model(name, device, task)
     _session.require_tokenizer(tokenizer, name)
     heads = attach(model)

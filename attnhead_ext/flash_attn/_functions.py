@@ -40,8 +40,8 @@ def flash_attn_varlen_func(
     v: Tensor,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
+    max_seqlen_q: int | None,
+    max_seqlen_k: int | None,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
@@ -61,7 +61,7 @@ def flash_attn_varlen_func(
         ("q", cu_seqlens_q, max_seqlen_q),
         ("k", cu_seqlens_k, max_seqlen_k),
     ):
-        if is_free_to_read(offsets) and (offsets.diff() > most).any():
+        if most is not None and is_free_to_read(offsets) and (offsets.diff() > most).any():
             raise ValueError(
                 f"max_seqlen_{side} is {most}, but a sequence has {int(offsets.diff().max())}"
             )
@@ -108,7 +108,7 @@ def flash_attn_kvpacked_func(
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor,
     cu_seqlens: Tensor,
-    max_seqlen: int,
+    max_seqlen: int | None,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
@@ -140,8 +140,8 @@ def flash_attn_varlen_kvpacked_func(
     kv: Tensor,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
+    max_seqlen_q: int | None,
+    max_seqlen_k: int | None,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,

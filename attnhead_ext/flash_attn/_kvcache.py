@@ -150,7 +150,8 @@ class _Cache:
         mask = None
         if self._left_padding is not None:
             mask = torch.arange(k.shape[2], device=q.device) >= self._left_padding.view(-1, 1, 1, 1)
-        return describe_call(q, k, v, mask, kv_lengths=lengths, **options)
+        with torch.autocast(q.device.type, enabled=False):  # a cast would copy the cache
+            return describe_call(q, k, v, mask, kv_lengths=lengths, **options)
 
 
 def _rotated(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
@@ -159,6 +160,10 @@ def _rotated(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved
         raise ValueError(
             f"rotary_cos and rotary_sin have shapes {list(cos.shape)} and {list(sin.shape)}, "
             f"and must both be [positions, at most {x.shape[3] // 2}]"
+        )
+    if autograd.is_free_to_read(positions) and (positions >= len(cos)).any():
+        raise ValueError(
+            f"rotary_cos has {len(cos)} positions, and a token is at {int(positions.max())}"
         )
     half, dtype = cos.shape[1], spec.arithmetic_dtype(x.dtype)
     cos, sin = (table[positions][:, None].to(dtype) for table in (cos, sin))

@@ -80,7 +80,10 @@ class _Block(NamedTuple):
         q, k, v = inputs
         with torch.autocast(q.device.type, enabled=False):
             scores = autograd.per_head_product(q, k.mT, call.problem.scale)
-            modified = vectorized(call.score_mod, _IN_DIMS, substitutes)(scores, *self.indices)
+            if self.shown is not None and scores.requires_grad:  # it may be NaN at a hidden pair
+                scores = scores.where(self.shown, 0)
+            indices = map(Tensor.clone, self.indices)  # which it may change in place
+            modified = vectorized(call.score_mod, _IN_DIMS, substitutes)(scores, *indices)
             logits = modified.to(scores.dtype)
             out = autograd.per_head_product(autograd.softmax(logits, self.shown), v, 1.0)
         if not (call.needs_lse or call.needs_max):

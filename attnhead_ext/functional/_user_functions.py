@@ -1,6 +1,7 @@
 """Running a user's function of scalar tensors on many at once, as FlexAttention does."""
 
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from attnhead_ext.autograd import torch_internals
 
 Function = Callable[..., Any]
 _VALUE_READERS = ("__bool__", "__index__", "__int__", "__float__", "item", "tolist")
+_LOOKUPS = {Tensor.__getitem__: 0, torch.nn.functional.embedding: 1}  # with their table's place
 
 
 class _OnScalars(TorchFunctionMode):
@@ -21,16 +23,25 @@ class _OnScalars(TorchFunctionMode):
         self._substitutes = substitutes
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._substitutes:
-            given = (args, kwargs)
-            args, kwargs = torch_internals.map_only(
-                Tensor, lambda x: self._substitutes.get(x, x), given
-            )
-        if func is Tensor.__getitem__:  # which would read a scalar's value
-            indices = args[1] if isinstance(args[1], tuple) else (args[1],)
-            if all(isinstance(x, Tensor) and not x.is_floating_point() for x in indices):
-                return torch.ops.aten.index(args[0], indices)
-        return func(*args, **kwargs or {})
+        given, is_lookup = (args, kwargs or {}), func in _LOOKUPS
+
+        def substituted(x: Tensor) -> Tensor:
+            own = self._substitutes.get(x, x)
+            return own if is_lookup else own.to(x.dtype)
+
+        if not self._substitutes:
+            return _called(func, *given)
+        result = _called(func, *torch_internals.map_only(Tensor, substituted, given))
+        # A substitute may be wider, so that a lookup's gradient adds up in that dtype.
+        return result.to(args[_LOOKUPS[func]].dtype) if is_lookup else result
+
+
+def _called(func: Any, args: Any, kwargs: Any) -> Any:
+    if func is Tensor.__getitem__:  # which would read a scalar's value
+        indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+        if all(isinstance(x, Tensor) and not x.is_floating_point() for x in indices):
+            return torch.ops.aten.index(args[0], indices)
+    return func(*args, **kwargs)
 
 
 def vectorized(
@@ -94,5 +105,5 @@ class Probe(_OnScalars):
         for x in tensors[:1] if name == "__setitem__" else made:
             if x not in self.captured:  # as after a cast that changes nothing
                 self._sources[x] = sources
-        self.steps.append(f"{name}{[x for x in given if isinstance(x, int | float)]}")
+        self.steps.append(f"{name}{[x for x in given if isinstance(x, Number | slice)]}")
         return result

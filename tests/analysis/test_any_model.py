@@ -306,8 +306,8 @@ def test_bad_examples():
         ah.attach(small_gpt(), "text")
     with pytest.raises(TypeError, match=r"does not fit CheckpointedGPT\.forward"):
         ah.attach(small_gpt(), (tokens(),) * 3)
-    with pytest.raises(NotImplementedError, match="prune needs a transformers model"):
-        ah.attach(small_gpt(), tokens()).prune("0.0")
+    with pytest.raises(NotImplementedError, match="save needs a transformers model"):
+        ah.attach(small_gpt(), tokens()).save("nowhere")
 
 
 def test_a_module_that_attends_otherwise_than_on_the_example():

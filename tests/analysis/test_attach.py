@@ -47,9 +47,9 @@ def test_what_is_unsupported_names_its_family():
     )
     for refused, family in [
         (lambda: ah.attach(bloom), "bloom"),
-        (lambda: ah.attach(models.small("t5")).prune(["0.0"]), "t5"),
-        (lambda: ah.attach(models.small("gpt2", add_cross_attention=True)).prune([]), "gpt2"),
-        (lambda: ah.attach(models.small("gpt_neox")).composition("1.0"), "gpt_neox"),
+        (lambda: ah.attach(models.small("t5")).copying(), "t5"),
+        (lambda: ah.attach(models.small("gpt2", add_cross_attention=True)).copying(), "gpt2"),
+        (lambda: ah.attach(models.small("modernbert")).composition("1.0"), "modernbert"),
         (lambda: ah.attach(models.small("vit")).scan(), "vit"),
         (lambda: ah.attach(models.small("bert")).copying(), "bert"),
     ]:

@@ -3,6 +3,7 @@
 import math
 from functools import partial
 
+import numpy
 import pytest
 import torch
 from torch.nn.attention import flex_attention as torchs
@@ -162,12 +163,45 @@ def test_captured_tensors_of_every_make_get_their_gradients():
     assert_accurate(checkpointed, partial(run, exact), inputs)
 
 
-def test_a_number_that_has_changed_by_backward_is_refused():
+@pytest.mark.parametrize("gains", [(1.0, 2.0), numpy.array([1, 5])])
+def test_a_number_that_has_changed_by_backward_is_refused(gains):
     q, outs = torch.randn(1, 1, 4, 2, requires_grad=True), []
-    for gain in (1.0, 2.0):
+    for gain in gains:
         outs.append(ah.flex_attention(q, q, q, lambda score, *_: score * gain))  # noqa: B023
     with pytest.raises(RuntimeError, match="reads a loop's variable"):
         sum(outs).sum().backward()
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_a_function_that_changes_an_index_and_is_nan_where_hidden():
+    def function(score, b, h, i, j):
+        h += 1
+        return score * h / torch.sqrt(i - j + 1.0)
+
+    def finite(score, b, h, i, j):
+        return score * (h + 1) / torch.sqrt((i - j).abs() + 1.0)
+
+    mask, shown = (
+        ah.sparse_mask(lambda b, h, i, j: i >= j, 200, 200),
+        torch.ones(200, 200).tril().bool(),
+    )
+    assert_accurate(
+        lambda q: ah.flex_attention(q, q, q, function, mask),
+        lambda q: exact(q, q, q, finite, shown),
+        [torch.randn(1, 2, 200, 8)],
+    )
+
+
+def test_a_learned_16_bit_tensor_keeps_its_dtype_inside_the_function():
+    q, (left, right) = torch.randn(1, 2, 9, 4).bfloat16(), torch.randn(2, 9, 3).bfloat16()
+
+    def attend():
+        return ah.flex_attention(q, q, q, lambda score, b, h, i, j: score + left[i] @ right[j])
+
+    expected = attend()
+    left = left.clone().requires_grad_()
+    assert torch.equal(found := attend(), expected)
+    assert torch.autograd.grad(found.sum(), left)[0].dtype == torch.bfloat16
 
 
 def test_scores_that_are_hidden_huge_or_constant():

@@ -196,6 +196,22 @@ def test_the_features_of_an_odd_layout_are_found(attend):
     assert_near(model(x), expected)
 
 
+def test_layers_that_are_cut_and_narrowed_in_one_call():
+    class Both(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = models.small("llama"), any_models.small_gpt()
+
+        def forward(self, tokens):
+            return self.first(tokens).logits + self.second(tokens)
+
+    heads = ah.attach(model := Both(), tokens := any_models.tokens())
+    with heads.ablate(names := [*LAYER_0, "1.2", "4.1"]):
+        expected = model(tokens)
+    heads.prune(names)
+    assert_near(model(tokens), expected)
+
+
 def test_a_layer_that_runs_at_several_depths():
     heads = ah.attach(model := models.small("albert"))
     with heads.ablate("0.2"):

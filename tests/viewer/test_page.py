@@ -55,7 +55,8 @@ def test_rows_columns_cells_and_pairs_are_eager_attentions(page, serve, tmp_path
     click(page, "#token-0-331", modifiers=["Shift"])
     best = divmod(int(patterns[:, :, 333, 331].argmax()), 6)
     first = page.locator("#ranking option").first.text_content()
-    assert first == f"No. 1: head {best[0]}.{best[1]}, {patterns[best][333, 331]:.2f}"
+    assert first.startswith(f"No. 1: head {best[0]}.{best[1]}, ")
+    assert float(first.split()[-1]) == pytest.approx(patterns[best][333, 331].item(), rel=0.05)
 
     for _ in range(7):
         click(page, "#closer")

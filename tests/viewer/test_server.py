@@ -58,6 +58,17 @@ def test_a_wrong_question_is_refused_and_changes_nothing(serve, tmp_path):
     assert ask(address, "cells", cells) == before
 
 
+def test_a_text_that_the_model_fails_on_leaves_the_page_working(serve, tmp_path):
+    folder = saved(tmp_path, "gpt2")
+    model = models.small("gpt2")
+    model.resize_token_embeddings(50)  # fewer than the tokenizer has
+    model.save_pretrained(folder)
+    address, row = serve(folder, "w1 w2"), {"head": "0.0", "query": 1, "number": 1}
+    before = ask(address, "row", row)
+    assert ask(address, "read", {"texts": ["w80"], "off": []})[0] == 400
+    assert ask(address, "row", row) == before
+
+
 def test_the_command_serves_a_file(tmp_path):
     (tmp_path / "a.txt").write_bytes("\ufeffw1 w2\r\nw3".encode())
     command = [sys.executable, "-m", "attnhead_ext", "view", saved(tmp_path / "in", "llama")]

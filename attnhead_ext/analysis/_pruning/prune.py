@@ -38,8 +38,11 @@ def prune(attached: Attached, names: Names) -> None:
         _require_own_features(attached, index, uses)
     losses = _features_to_remove([x for x in uses if x.layer in unknown], uses, chosen)
     _require_plain(model, {projection for projection, _ in losses})
-    # What a projection made for the removed heads will be zeros, and everything else the same.
-    watched = [x for x in model.modules() if is_projection(x) and (x, OUTPUTS) not in losses]
+    # Q, K and V will change, and a projection that is cut may be replaced. All else must not.
+    changing = {
+        x.projection for x in uses if x.side == OUTPUTS or x.layer in chosen.keys() - unknown
+    }
+    watched = [x for x in model.modules() if is_projection(x) and x not in changing]
     run = partial(checking.results_of, model, example, watched)
     named = [f"{at}.{attached.layers[at].heads[x]}" for at in chosen for x in chosen[at]]
     with Ablation(attached, named, "zero", None, "out", None).applied_to(attached):

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from attnhead_ext import spec
 from attnhead_ext.analysis._model import Attached
 from attnhead_ext.analysis._pruning.portable import plain_model
 from attnhead_ext.analysis._pruning.records import PREFIX
+from attnhead_ext.hooks import Layer
 
 MANIFEST, FORMAT = "attnhead.json", 2
 # Part of the weights' file name, so that transformers alone finds none and raises.
@@ -30,8 +31,8 @@ def require_unused(folder: Folder) -> None:
         raise FileExistsError(f"{path} is there already, and must be a new or an empty folder")
 
 
-def kept_heads(attached: Attached) -> list[list[int] | None]:
-    return [list(layer.heads) if layer.is_pruned else None for layer in attached.layers]
+def kept_heads(layers: Sequence[Layer]) -> list[list[int] | None]:
+    return [list(layer.heads) if layer.is_pruned else None for layer in layers]
 
 
 def save(attached: Attached, folder: Folder, tokenizer: Any, portable: bool) -> None:
@@ -46,7 +47,7 @@ def save(attached: Attached, folder: Folder, tokenizer: Any, portable: bool) -> 
         else:
             model.save_pretrained(draft, variant=VARIANT)
             facts = {"format": FORMAT, "class": type(model).__name__}
-            manifest = json.dumps(facts | {"kept_heads": kept_heads(attached)})
+            manifest = json.dumps(facts | {"kept_heads": kept_heads(attached.layers)})
             (draft / MANIFEST).write_text(manifest + "\n", encoding="utf-8")
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)

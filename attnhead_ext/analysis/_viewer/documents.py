@@ -21,7 +21,7 @@ class Side(NamedTuple):
 
     labels: list[str]
     added: list[int]  # the places of tokens such as [CLS]
-    text: str = ""
+    text: str = ""  # as it was given; none for what the model wrote itself
     image: Tensor | None = None  # uint8 [height, width, 3], as the model sees it
     grid: tuple[int, int] = (0, 0)  # its rows and columns of patches, which are the last tokens
 
@@ -50,6 +50,7 @@ def of_text(
                 f"a target needs an encoder-decoder, and this is a {attached.family} model"
             )
         return Document(inputs, [side], notice)
+    given = target or ""
     if not target:
         with attached.hidden_runs():
             written = (
@@ -73,7 +74,7 @@ def of_text(
     labels = [tokenizer.convert_ids_to_tokens(start), *second.labels[:count]]
     added = [0, *(at + 1 for at in second.added if at < count)]
     inputs["decoder_input_ids"] = inputs["input_ids"].new_tensor([[start, *ids[:count]]])
-    return Document(inputs, [side, Side(labels, added, second.text)], notice)
+    return Document(inputs, [side, Side(labels, added, given)], notice)
 
 
 def of_tokens(tokens: Tensor) -> Document:

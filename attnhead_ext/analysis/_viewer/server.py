@@ -45,11 +45,12 @@ class Session:
                 raise ValueError("this model does not read those texts")
             target = texts[1] if len(texts) > 1 else None
             document = documents.of_text(self._attached, self._tokenizer, texts[0], target)
-        before = self._document, self.data["off"]
+        before, data = self._document, self.data
         try:
             self._read(document, off)
         except Exception:
-            self._read(*before)
+            self._read(before, data["off"])
+            self.number, self.data = data["number"], data  # so the page goes on as it was
             raise
 
     def _read(self, document: documents.Document, off: list[str]) -> None:

@@ -1,6 +1,8 @@
 // The map of all heads, and the same as a list from the highest down.
 import { ARROWS, add, byId, choose, shade } from "./elements.js";
 
+const digitsFor = (largest) => (largest < 0.1 ? 4 : 2);
+
 export class HeadMap {
   cells = new Map();
 
@@ -56,7 +58,10 @@ export class HeadMap {
     const largest = Math.max(value(names[0]), 1e-9);
     byId("ranking").replaceChildren();
     for (const [place, name] of names.entries()) {
-      const [cell, shown] = [this.cells.get(name), values[name]?.toFixed(2) ?? "no value"];
+      const [cell, shown] = [
+        this.cells.get(name),
+        values[name]?.toFixed(digitsFor(largest)) ?? "no value",
+      ];
       shade(cell, Math.max(value(name), 0) / largest);
       cell.title = cell.ariaLabel = `${name}: ${shown}`;
       if (cell.textContent !== "×") cell.textContent = value(name) < 0 ? "?" : "";
@@ -71,7 +76,7 @@ export class HeadMap {
     legend.replaceChildren();
     for (const share of [0, 0.5, 1]) {
       shade(add(legend, "span", "", "swatch"), share);
-      legend.append((share * largest).toFixed(2));
+      legend.append((share * largest).toFixed(digitsFor(largest)));
     }
     if (byId("map").querySelector(".gone")) {
       add(legend, "span", "", "swatch gone");

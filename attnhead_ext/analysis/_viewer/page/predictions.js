@@ -1,7 +1,9 @@
 // What the model predicts, beside what it does with every head on.
 import { add, byId } from "./elements.js";
 
-export function showPredictions({ predictions, off }, isLive) {
+const HINT = " A masked one needs its mask token in the text.";
+
+export function showPredictions({ predictions, off, sides }, isLive) {
   const table = byId("answers");
   const percent = (chance) => `${(100 * chance).toFixed(1)}%`;
   table.replaceChildren();
@@ -16,9 +18,7 @@ export function showPredictions({ predictions, off }, isLive) {
     for (const chance of off.length ? [now, usual] : [now]) add(row, "td", percent(chance));
   }
   const notes = [
-    predictions
-      ? ""
-      : "This model makes none for this input. A masked one needs its mask token in the text.",
+    predictions ? "" : `This model makes none for this input.${sides[0].image ? "" : HINT}`,
     off.length ? `Switched off: ${off.join(", ")}.` : "",
     isLive ? "" : "To change the text or switch heads off, run attnhead view.",
   ];
