@@ -51,4 +51,5 @@ def _document(attached: Any, tokenizer: Any, scores: Any, text: str) -> document
         return documents.of_text(attached, tokenizer, text, may_cut=True)
     length, start = min(scores.recipe["length"], 15), scores.recipe["start_token"]
     tokens, _ = repeated_tokens(text_model(attached, "scan"), 1, length, 0, start)
-    return documents.of_tokens(tokens.to(attached.model.device))
+    model = attached.model
+    return documents.of_tokens(tokens.to(model.device), model.config.is_encoder_decoder)

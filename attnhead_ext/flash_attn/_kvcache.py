@@ -54,10 +54,8 @@ def flash_attn_with_kvcache(
             new[0], cache.positions(new[0].shape[2]), rotary_cos, rotary_sin, rotary_interleaved
         )
     added = 0 if new is None else new[0].shape[2]
-    if new is not None:
-        with_slopes(
-            cache.problem(q, added, options, may_copy=False), alibi_slopes, len(q)
-        )  # which checks
+    if new is not None:  # every argument is checked before the cache is changed
+        with_slopes(cache.problem(q, added, options, may_copy=False), alibi_slopes, len(q))
         cache.append(*new)
     problem = with_slopes(cache.problem(q, added, options), alibi_slopes, len(q))
     attend = autograd.attend if problem.page_table is None else autograd.attend_paged

@@ -83,8 +83,8 @@ class Probe(_OnScalars):
             self.captured[self.result] = True
 
     def reads(self, place: int) -> bool:
-        """Whether the result depends on this argument."""
-        return bool(self._sources.get(self.result, 0) >> place & 1)
+        """Whether the result may depend on this argument."""
+        return bool(self._sources.get(self.result, -1) >> place & 1)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, sources = getattr(func, "__name__", ""), 0

@@ -28,8 +28,9 @@ def test_scan_writes_json(tmp_path):
     }
 
 
-def test_scan_needs_no_tokenizer(tmp_path):
-    models.small("gpt2").save_pretrained(tmp_path)
+@pytest.mark.parametrize("kind", ["gpt2", "t5"])
+def test_scan_needs_no_tokenizer(tmp_path, kind):
+    models.small(kind).save_pretrained(tmp_path)
     assert not run("scan", tmp_path, "-o", tmp_path / "page.html")
     assert '"labels": [" 1", ' in (tmp_path / "page.html").read_text()
 

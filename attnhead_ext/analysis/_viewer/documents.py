@@ -39,9 +39,10 @@ def of_text(
     attached: Attached, tokenizer: Any, text: str, target: str | None = None, may_cut: bool = False
 ) -> Document:
     """`target` is a decoder's text. The default is what the model itself writes."""
-    model, limit = attached.model, min(text_model(attached, "view").most_tokens, _MOST_TOKENS)
-    if text_model(attached, "view").most_tokens == UNLIMITED:  # as with relative positions
-        limit = min(limit, tokenizer.model_max_length)
+    model, limit = attached.model, text_model(attached, "view").most_tokens
+    if limit == UNLIMITED:  # as with relative positions
+        limit = tokenizer.model_max_length
+    limit = min(limit, _MOST_TOKENS)
     ids, side, notice = _tokenized("the text", tokenizer, text, limit, may_cut)
     inputs = {"input_ids": torch.tensor([ids], device=device_of(model))}
     if not (has_transformers_interface(model) and model.config.is_encoder_decoder):
@@ -50,36 +51,33 @@ def of_text(
                 f"a target needs an encoder-decoder, and this is a {attached.family} model"
             )
         return Document(inputs, [side], notice)
-    given = target or ""
-    if not target:
-        with attached.hidden_runs():
-            written = (
-                model.generate(
-                    **inputs,
-                    max_new_tokens=min(_WRITTEN_TOKENS, limit - 3),
-                    num_beams=1,
-                    do_sample=False,
-                    min_length=0,
-                )
-                if model.can_generate()
-                else None
-            )
-        target = text if written is None else tokenizer.decode(written[0], skip_special_tokens=True)
-    ids, second, _ = _tokenized(
-        "the target", tokenizer, target if target.strip() else text, limit, may_cut
-    )
+    decoded = target or _written(attached, tokenizer, inputs, limit).strip() or text
+    ids, second, _ = _tokenized("the target", tokenizer, decoded, limit, may_cut)
     # A decoder reads its start token, and not its last, so its prediction is of what follows.
     start = model.config.decoder_start_token_id
     count = len(ids) - (len(ids) - 1 in second.added)
     labels = [tokenizer.convert_ids_to_tokens(start), *second.labels[:count]]
     added = [0, *(at + 1 for at in second.added if at < count)]
     inputs["decoder_input_ids"] = inputs["input_ids"].new_tensor([[start, *ids[:count]]])
-    return Document(inputs, [side, Side(labels, added, given)], notice)
+    return Document(inputs, [side, Side(labels, added, target or "")], notice)
 
 
-def of_tokens(tokens: Tensor) -> Document:
+def _written(attached: Attached, tokenizer: Any, inputs: dict[str, Tensor], limit: int) -> str:
+    if not attached.model.can_generate():
+        return ""
+    greedy = {"num_beams": 1, "do_sample": False, "min_length": 0}
+    with attached.hidden_runs():
+        tokens = attached.model.generate(
+            **inputs, **greedy, max_new_tokens=min(_WRITTEN_TOKENS, limit - 3)
+        )
+    return str(tokenizer.decode(tokens[0], skip_special_tokens=True))
+
+
+def of_tokens(tokens: Tensor, is_for_both_sides: bool = False) -> Document:
     """For a model without a tokenizer."""
-    return Document({"input_ids": tokens}, [Side([f" {x}" for x in tokens[0].tolist()], [])])
+    names = ("input_ids", "decoder_input_ids")[: 1 + is_for_both_sides]
+    side = Side([f" {x}" for x in tokens[0].tolist()], [])
+    return Document(dict.fromkeys(names, tokens), [side] * len(names))
 
 
 def of_image(attached: Attached, processor: Any, image: Any) -> Document:

@@ -66,9 +66,8 @@ class Reading:
         key = torch.arange(keys.start, keys.stop, device=problem.k.device)
         marks = problem.k.new_zeros(1, 1, problem.keys, -(-len(keys) // pool))
         marks[0, 0, key, (key - keys.start) // pool] = 1
-        sums = autograd.attend(problem._replace(v=marks), False)[0][
-            0, 0, queries.start : queries.stop
-        ]
+        sums, _ = autograd.attend(problem._replace(v=marks), needs_lse=False)
+        sums = sums[0, 0, queries.start : queries.stop]
         padded = pad(sums, (0, 0, 0, -len(sums) % pool), value=torch.nan)
         return torch.unflatten(padded, 0, (-1, pool)).nanmean(1)
 
@@ -77,11 +76,9 @@ class Reading:
         found: dict[str, float] = {}
         for index, layer in self.layers.items():
             if (layer.query_side, layer.key_side) == (query_side, key_side):
-                weights = autograd.chosen_pattern(layer.problem, None, [query])[
-                    0, :, 0, key
-                ].tolist()
+                rows = autograd.chosen_pattern(layer.problem, None, [query])[0, :, 0]
                 names = (f"{index}.{head}" for head in self.attached.layers[index].heads)
-                found |= dict(zip(names, weights, strict=True))
+                found |= dict(zip(names, rows[:, key].tolist(), strict=True))
         return found
 
     def largest(self, name: str, count: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -105,12 +102,10 @@ class Reading:
         model = self.attached.model
         if not has_transformers_interface(model):
             return text_model(self.attached, "view").observe(inputs["input_ids"], self._store)
-        takes = inspect.signature(
-            getattr(model, "get_base_model", lambda: model)().forward
-        ).parameters
-        savings: dict[str, Any] = {"use_cache": False} | (
-            {"logits_to_keep": 1} if predicts_next_token(model) else {}
-        )
+        inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # for peft
+        takes = inspect.signature(inner.forward).parameters
+        savings: dict[str, Any] = {"use_cache": False}
+        savings |= {"logits_to_keep": 1} if predicts_next_token(model) else {}
         with self.attached.hidden_runs(self._store):
             outputs = model(**inputs, **{name: x for name, x in savings.items() if name in takes})
         if (logits := getattr(outputs, "logits", None)) is not None:
