@@ -212,6 +212,26 @@ def test_layers_that_are_cut_and_narrowed_in_one_call():
     assert_near(model(tokens), expected)
 
 
+def test_torchs_module_and_a_narrowed_layer_in_one_call():
+    class Pooled(nn.Module):
+        """As SigLIP is, whose last layer is torch's module."""
+
+        def __init__(self):
+            super().__init__()
+            self.body, self.pool = Odd(torchs), nn.MultiheadAttention(8, 2, batch_first=True)
+
+        def forward(self, x):
+            x = self.body(x)
+            return self.pool(x[:, :1], x, x)[0]
+
+    heads = ah.attach(model := Pooled(), x := torch.randn(2, 5, 8))
+    with heads.ablate(names := ["0.1", "1.0"]):
+        expected = model(x)
+    heads.prune(names)
+    assert (model.body.mix.weight.shape, model.pool.out_proj.weight.shape) == ((8, 9 + 5), (8, 4))
+    assert_near(model(x), expected)
+
+
 def test_a_layer_that_runs_at_several_depths():
     heads = ah.attach(model := models.small("albert"))
     with heads.ablate("0.2"):

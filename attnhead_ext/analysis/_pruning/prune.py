@@ -42,6 +42,8 @@ def prune(attached: Attached, names: Names) -> None:
     changing = {
         x.projection for x in uses if x.side == OUTPUTS or x.layer in chosen.keys() - unknown
     }
+    # torch's module never calls its output projection. Ours, which it turns into, does.
+    changing |= {x.out_proj for x in model.modules() if isinstance(x, nn.MultiheadAttention)}
     watched = [x for x in model.modules() if is_projection(x) and x not in changing]
     run = partial(checking.results_of, model, example, watched)
     named = [f"{at}.{attached.layers[at].heads[x]}" for at in chosen for x in chosen[at]]
