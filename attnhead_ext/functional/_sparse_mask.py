@@ -72,7 +72,9 @@ def filled_in(fn: Function, cells: Tensor, shape: tuple[int, int, int, int]) -> 
     down, across = (
         torch.arange(n, device=cells.device)[:, None] for n in (CELL_QUERIES, CELL_KEYS)
     )
-    bits = [cells.new_full((1, CELL_QUERIES), word) for word in (0, -1)]  # HIDDEN and SHOWN
+    # One buffer that doubles. A small tensor kept from each piece would split the freed blocks of
+    # the large ones, and malloc's heap would grow by up to a hundred times the mask's size.
+    bits = torch.stack([cells.new_full((CELL_QUERIES,), x) for x in (0, -1)])  # HIDDEN and SHOWN
     flat, rows = cells.view(-1), len(bits)
     for first in range(0, len(flat), 256 * size):
         unknown = (flat[first : first + 256 * size] == UNKNOWN).nonzero()[:, 0] + first
@@ -85,10 +87,13 @@ def filled_in(fn: Function, cells: Tensor, shape: tuple[int, int, int, int]) -> 
             least, most = shown.amin(0).amin(0), shown.amax(0).amax(0)
             partial = (least != most).nonzero()[:, 0]
             entries = torch.where(most == 0, HIDDEN, SHOWN).int()
-            entries[partial] = torch.arange(rows, rows + len(partial)).to(entries)
-            flat[own], rows = entries, rows + len(partial)
-            bits.append(_packed(shown if len(partial) == len(own) else shown[..., partial]))
-    return SparseMask(shape, cells, torch.cat(bits))
+            end = rows + len(partial)
+            entries[partial] = torch.arange(rows, end).to(entries)
+            if end > len(bits):
+                bits.resize_(2 * end, CELL_QUERIES)
+            bits[rows:end] = _packed(shown if len(partial) == len(own) else shown[..., partial])
+            flat[own], rows = entries, end
+    return SparseMask(shape, cells, bits[:rows].clone())
 
 
 def _unravelled(places: Tensor, shape: torch.Size) -> list[Tensor]:
