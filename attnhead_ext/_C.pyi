@@ -1,5 +1,5 @@
 # Tensors are read through DLPack, and named tuples by their fields' names. The caller allocates
-# every output. csrc/bindings says what each call requires.
+# every output but those of `attend` and `step`. csrc/bindings says what each call requires.
 
 from enum import Enum
 
@@ -8,17 +8,19 @@ from torch import Tensor
 from attnhead_ext.kernels._blockwise import BlockGradients, QueryBlock
 from attnhead_ext.kernels._outputs import Backward, Gradients, QueryStatistics, Results
 from attnhead_ext.kernels._workspace import Workspace
-from attnhead_ext.spec import Problem
+from attnhead_ext.spec import Append, Problem
 
 build_record: str
 max_length: int
 max_head_dim: int
-mask_cell: tuple[int, int]  # the queries and keys that one byte of a mask's summary covers
+most_decoded_queries: int
 
 def are_canonical(
     tensor_type: type[Tensor], q: object, k: object, v: object, mask: object, grouped: bool, /
 ) -> bool: ...
 def survey(types: tuple[type, ...], arguments: tuple[object, ...], /) -> bool | None: ...
+def is_chunked(tensor: Tensor, /) -> bool: ...
+def suits_tma(tensor: Tensor, /) -> bool: ...
 
 class _Kernels:
     def product(self, left: Tensor, right: Tensor, out: Tensor, scale: float, /) -> None: ...
@@ -26,36 +28,36 @@ class _Kernels:
         self, scores: Tensor, mask: Tensor | None, pattern: Tensor, causal: bool, /
     ) -> None: ...
     def softmax_backward(self, pattern: Tensor, grad: Tensor, grad_scores: Tensor, /) -> None: ...
-    def attention(
+    def append(self, given: Append, /) -> None: ...
+    def attend(
         self,
-        problem: Problem,
-        mask_summary: Tensor | None,
-        results: Results,
-        tile_counter: Tensor | None,
+        q: Tensor,
+        k: object,
+        v: object,
+        mask: object,
+        causal: object,
+        scale: object,
+        from_start: bool,
+        grouped: bool,
+        tokens_first: bool,
+        grad_is_enabled: bool,
         /,
-    ) -> None: ...
-    def decode(
-        self,
-        problem: Problem,
-        mask_summary: Tensor | None,
-        results: Results,
-        partials: Tensor | None,
-        /,
-    ) -> None: ...
+    ) -> Tensor | None: ...
+    def infer(self, problem: Problem, results: Results, /) -> bool: ...
+    def step(self, given: Append, problem: Problem, /) -> Tensor | None: ...
+    def attention(self, problem: Problem, results: Results, /) -> None: ...
+    def decode(self, problem: Problem, results: Results, /) -> None: ...
     def attention_backward(
         self,
         problem: Problem,
-        mask_summary: Tensor | None,
         given: Backward,
         gradients: Gradients,
         workspace: Workspace | None,
-        tile_counter: Tensor | None,
         /,
     ) -> None: ...
     def statistics(
         self,
         problem: Problem,
-        mask_summary: Tensor | None,
         per_query: QueryStatistics,
         per_key: Tensor | None,
         takes_max: bool,
@@ -81,7 +83,10 @@ class Cuda(_Kernels):
     def __init__(self, device: int, stream: int, /) -> None: ...
     def has_tensor_cores(self) -> bool: ...
     def has_warpgroups(self) -> bool: ...
-    def summarize_mask(self, mask: Tensor, summary: Tensor, /) -> None: ...
+    def mask_summary(self, problem: Problem, /) -> Tensor | None: ...
+    hopper_attend = _Kernels.attend
+    hopper_infer = _Kernels.infer
+    hopper_step = _Kernels.step
     decode_rows = _Kernels.decode
     hopper_attention = _Kernels.attention
     hopper_attention_backward = _Kernels.attention_backward

@@ -62,7 +62,8 @@ def target(request, monkeypatch):
 
         return call
 
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned(torch.Tensor.new_empty))
+    for name in ("new_empty", "new_empty_strided"):
+        monkeypatch.setattr(torch.Tensor, name, poisoned(getattr(torch.Tensor, name)))
     monkeypatch.setattr(torch, "empty_like", poisoned(torch.empty_like))
     with request.param.activate():
         yield request.param

@@ -13,7 +13,7 @@ from attnhead_ext import hf
 from attnhead_ext.analysis._inputs import Arguments
 from attnhead_ext.analysis._listener import hidden
 from attnhead_ext.analysis._pruning.records import name_of_heads, records_of
-from attnhead_ext.autograd import torch_internals
+from attnhead_ext.compat import torch_internals
 from attnhead_ext.hooks import Discovery, Interceptor, Kind, Layer, discover, interceptor_of
 from attnhead_ext.nn import AttentionHead, MultiheadAttention
 

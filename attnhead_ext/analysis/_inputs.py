@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from attnhead_ext.autograd import torch_internals
+from attnhead_ext.compat import torch_internals
 
 Inputs = Tensor | Sequence[Any] | Mapping[str, Any]  # the first argument, or all of them
 

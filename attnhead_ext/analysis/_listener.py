@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from attnhead_ext import hf
 from attnhead_ext.analysis._inputs import IGNORED
 from attnhead_ext.analysis._runs import Caller, History, Hook, Run, Visit
-from attnhead_ext.autograd import torch_internals
+from attnhead_ext.compat import torch_internals
 from attnhead_ext.hooks import Call, Edit, Layer
 
 _UNHEARD = -1  # the level of a run that no hook sees

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from attnhead_ext import hf
 from attnhead_ext.analysis._comparison import Comparison
 from attnhead_ext.analysis._runs import Hook, Staged
-from attnhead_ext.autograd import torch_internals
+from attnhead_ext.compat import torch_internals
 
 _BY_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
 _OTHER_ARGUMENTS = ("attention_mask", "labels", "logits_to_keep", "use_cache")

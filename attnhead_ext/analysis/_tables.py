@@ -12,7 +12,7 @@ from torch import Tensor
 from attnhead_ext._extras import require
 from attnhead_ext.analysis._names import parse_name
 from attnhead_ext.analysis._plots import plot_table
-from attnhead_ext.autograd import torch_internals
+from attnhead_ext.compat import torch_internals
 from attnhead_ext.hooks import Kind, Layer
 
 _LISTED = 5  # heads for each score

@@ -12,7 +12,7 @@ from attnhead_ext.autograd._dense import attend_densely
 from attnhead_ext.autograd._operator import ByName, Context, Operator, Tensors, keep
 from attnhead_ext.autograd._routes import is_exporting_to_onnx, ordinary_gradient
 from attnhead_ext.autograd._shards import on_shards
-from attnhead_ext.autograd._torch_internals import plain_apply
+from attnhead_ext.compat import torch_internals
 from attnhead_ext.kernels import Backend, Results
 from attnhead_ext.spec import DIFFERENTIABLE_FIELDS, MAX_UNEVEN_HEADS, Problem, with_even_groups
 
@@ -25,10 +25,19 @@ def attend(problem: Problem, needs_lse: bool) -> tuple[Tensor, Tensor | None]:
             return _written_out(problem, needs_lse), None
         out, lse = _through_the_dispatcher(problem)
     elif needs_gradient:
+        problem = _without_repeated_rows(problem)
         out, lse = _apply_ordinary(*problem.differentiable(), problem, needs_lse)
     else:
         out, lse, _ = kernels.on_device(kernels.forward, problem.q, problem, needs_lse, False)
     return out, lse if needs_lse else None
+
+
+def _without_repeated_rows(problem: Problem) -> Problem:
+    """Padding that was expanded over the queries is then known for a key mask, by its shape."""
+    mask = problem.mask
+    if mask is None or mask.dtype != torch.bool or mask.stride(-2) != 0:
+        return problem
+    return problem._replace(mask=mask[..., :1, :])
 
 
 def will_train(problem: Problem) -> bool:
@@ -137,7 +146,8 @@ class _OrdinaryAttention(torch.autograd.Function):
         problem: Problem,
         needs_lse: bool,
     ) -> tuple[Tensor, Tensor | None]:
-        needs_lse = needs_lse or mask is not None or sinks is not None  # for their gradients
+        # The gradients of a bias and of sinks need it.
+        needs_lse = needs_lse or sinks is not None or (mask is not None and mask.requires_grad)
         results = kernels.on_device(kernels.forward, q, problem, needs_lse, True)
         ctx.numbers = problem.numbers()
         ctx.set_materialize_grads(False)
@@ -232,4 +242,4 @@ def _refuse_slopes(vary: bool) -> None:
 
 _attention, _attention_backward = _Attention(), _AttentionBackward()
 _traced_attention = _TracedAttention()
-_apply_ordinary = plain_apply(_OrdinaryAttention)
+_apply_ordinary = torch_internals.plain_apply(_OrdinaryAttention)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch.autograd.function import FunctionCtx
 
-from attnhead_ext.autograd import _torch_internals as torch_internals
+from attnhead_ext.compat import torch_internals
 
 
 class Checkpoints(NamedTuple):
@@ -19,11 +19,12 @@ class Checkpoints(NamedTuple):
 
 def enclosing_checkpoints() -> Checkpoints | None:
     """Any autograd Function counts as a reentrant checkpoint: other libraries have their own."""
-    backward_pass, packing = torch_internals.backward_pass(), torch_internals.packing_checkpoint()
+    backward_pass = torch_internals.backward_pass()
     # A Function's forward runs with forward-mode autograd off.
     in_function = not (torch_internals.autograd_modes()[1] or torch.is_inference_mode_enabled())
     if backward_pass == -1 and not in_function and not torch_internals.has_saved_tensor_hooks():
         return None
+    packing = torch_internals.packing_checkpoint()
     in_forward, recomputing = [] if packing is None else [packing], None
     frame = inspect.currentframe()
     while frame is not None and recomputing is None:

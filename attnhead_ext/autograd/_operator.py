@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from attnhead_ext import kernels
-from attnhead_ext.autograd import _torch_internals as internals
-from attnhead_ext.autograd._routes import ordinary_gradient
+from attnhead_ext.autograd._routes import dispatch, ordinary_gradient
 from attnhead_ext.autograd._signature import Arguments, Signature
+from attnhead_ext.compat import torch_internals as internals
 
-_LIBRARY = torch.library.Library("attnhead_ext", "DEF")
+LIBRARY = torch.library.Library("attnhead_ext", "DEF")
 
 Tensors = Sequence[Tensor | None]
 ByName = Mapping[str, Tensor | None]  # by argument, or by field of the Problem
@@ -57,25 +57,25 @@ class Operator(Generic[Arguments]):
         flat = self._signature.flatten(call)
         needs_gradient = ordinary_gradient(flat)
         if needs_gradient is None:
-            return self._overload(*flat)
+            return dispatch(self._overload, flat)
         if needs_gradient:
             return self._apply(*flat, self._kernel)
         return kernels.on_device(self.run, flat[0], call)
 
     def __init__(self) -> None:
         self._signature = Signature[Arguments](self.arguments)
-        _LIBRARY.define(f"{self.name}({self._signature.schema()}) -> {self.returns}")
+        LIBRARY.define(f"{self.name}({self._signature.schema()}) -> {self.returns}")
         self._overload = overload = getattr(torch.ops.attnhead_ext, self.name).default
         methods = {"forward": self._forward, "backward": self._backward, "jvp": self._jvp}
         members = {name: staticmethod(method) for name, method in methods.items()}
         title = type(self).__name__
         self._apply = internals.plain_apply(type(title, (torch.autograd.Function,), members))
         self._one_level: Any = type(title, (internals.SingleLevelFunction,), members)
-        _LIBRARY.impl(self.name, self._kernel, "CPU")
-        _LIBRARY.impl(self.name, self._kernel, "CUDA")
-        _LIBRARY.impl(self.name, self._with_derivatives, "Autograd")
-        torch.library.register_fake(overload, self._fake, lib=_LIBRARY)
-        torch.library.register_vmap(overload, self._batched, lib=_LIBRARY)
+        LIBRARY.impl(self.name, self._kernel, "CPU")
+        LIBRARY.impl(self.name, self._kernel, "CUDA")
+        LIBRARY.impl(self.name, self._with_derivatives, "Autograd")
+        torch.library.register_fake(overload, self._fake, lib=LIBRARY)
+        torch.library.register_vmap(overload, self._batched, lib=LIBRARY)
 
     # Torch calls the methods below with flat arguments.
 

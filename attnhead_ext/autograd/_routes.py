@@ -4,19 +4,22 @@ Ordinary tensors, under no mode or transform, go straight to the kernels, which 
 small call's time. All others go through torch's dispatcher, to our operators.
 """
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from attnhead_ext import kernels
-from attnhead_ext.autograd._torch_internals import is_under_a_transform
+from attnhead_ext.compat import torch_internals
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def ordinary_gradient(arguments: tuple[object, ...]) -> bool | None:
     """Whether these tensors and numbers need a gradient, or None if they are not ordinary."""
-    if is_dynamo_compiling() or is_under_a_transform():
+    if is_dynamo_compiling() or torch_internals.is_under_a_transform():
         return None
     return kernels.survey(_PLAIN_TYPES, arguments) and torch.is_grad_enabled()
 
@@ -24,6 +27,42 @@ def ordinary_gradient(arguments: tuple[object, ...]) -> bool | None:
 def is_ordinary(arguments: tuple[object, ...]) -> bool:
     """Whether torch's dispatcher would do nothing with these but call the kernel."""
     return ordinary_gradient(arguments) is not None
+
+
+def attend_at_once(
+    q: object,
+    k: object,
+    v: object,
+    mask: object,
+    causal: object,
+    scale: object,
+    from_start: bool = False,
+    grouped: bool = True,
+    tokens_first: bool = False,
+) -> Tensor | None:
+    """The binding takes a user's own arguments whole, if they are ordinary and need no gradient.
+
+    None for any other call. With `tokens_first`, the output is [batch, queries, heads, dim].
+    """
+    if (
+        is_dynamo_compiling()
+        or type(q) is not Tensor
+        or ((trains := torch.is_grad_enabled()) and q.requires_grad)
+        or torch_internals.is_any_autocast_on()
+        or torch_internals.is_under_a_transform()
+        or (backend := kernels.backend_at_hand(q)) is None
+        or (attend := backend.attend) is None
+    ):
+        return None
+    return attend(q, k, v, mask, causal, scale, from_start, grouped, tokens_first, trains)
+
+
+def dispatch(operator: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    """The route for tensors that are not ordinary."""
+    if is_dynamo_compiling() or not torch_internals.is_being_traced():
+        return operator(*arguments)
+    with kernels.tracing():
+        return operator(*arguments)
 
 
 def is_free_to_read(tensor: Tensor) -> bool:

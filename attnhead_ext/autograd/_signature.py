@@ -1,13 +1,12 @@
 """An operator's flat list of arguments, and its schema, made from a named tuple."""
 
-from collections.abc import Sequence
-from typing import Annotated, Any, Generic, TypeVar
+from collections.abc import Collection, Sequence
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
-from attnhead_ext.spec import Problem
+from attnhead_ext.spec import Problem, SymInt
 
-SymInt = Annotated[int, "a size, which a trace may leave open"]
 Arguments = TypeVar("Arguments", bound=tuple[Any, ...])
 
 _SCHEMA_TYPES: dict[object, str] = {
@@ -35,12 +34,15 @@ class Signature(Generic[Arguments]):
         self._types = Problem.__annotations__ | kind.__annotations__
         self._defaults = {} if self._problem_at is None else Problem._field_defaults
 
-    def schema(self) -> str:
-        return ", ".join(
-            f"{_SCHEMA_TYPES[self._types[name]]} {name}"
-            + (f"={self._defaults[name]}" if name in self._defaults else "")
-            for name in self.names
-        )
+    def schema(self, written: Collection[str] = ()) -> str:
+        """The operator writes into the tensors of these names."""
+
+        def declared(name: str) -> str:
+            kind = _SCHEMA_TYPES[self._types[name]]
+            kind = kind.replace("Tensor", f"Tensor({name}!)") if name in written else kind
+            return f"{kind} {name}" + (f"={self._defaults[name]}" if name in self._defaults else "")
+
+        return ", ".join(map(declared, self.names))
 
     def flatten(self, arguments: Arguments) -> tuple[Any, ...]:
         at = self._problem_at

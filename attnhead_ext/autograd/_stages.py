@@ -9,8 +9,8 @@ from attnhead_ext import kernels, reference, spec
 from attnhead_ext.autograd._operator import ByName, Context, Operator, Tensors, keep
 from attnhead_ext.autograd._routes import is_exporting_to_onnx
 from attnhead_ext.autograd._shards import on_shards
-from attnhead_ext.autograd._signature import SymInt
 from attnhead_ext.kernels import Backend
+from attnhead_ext.spec import SymInt
 
 
 def product(left: Tensor, right: Tensor, heads: int, scale: float) -> Tensor:

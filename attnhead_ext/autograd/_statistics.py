@@ -8,7 +8,7 @@ from torch import Tensor
 from attnhead_ext import kernels
 from attnhead_ext.autograd._operator import Operator, Tensors
 from attnhead_ext.autograd._shards import on_shards
-from attnhead_ext.autograd._torch_internals import register_container
+from attnhead_ext.compat import torch_internals
 from attnhead_ext.spec import STATISTICS, HeadStats, HeadStatsWithKeyMax, Problem, stats_from
 
 
@@ -88,7 +88,7 @@ class _KeyMax(Operator[_KeyMaxRequest]):
 
 
 _statistics, _key_max = _Statistics(), _KeyMax()
-register_container(
+torch_internals.register_container(
     HeadStatsWithKeyMax,
     lambda stats: [*stats, stats.key_max],
     lambda parts: stats_from(dict(zip(STATISTICS, parts, strict=True))),

@@ -25,7 +25,7 @@ def options_of(
     spec.require_number("softcap", softcap)
     if not isinstance(window, tuple | list) or len(window) != 2:
         raise TypeError(f"window_size is {window!r}, and must be a pair of integers")
-    sides = tuple(max(side, -1) for side in window)
+    sides = max(window[0], -1), max(window[1], -1)
     return {
         "scale": scale,
         "causal": bool(causal),

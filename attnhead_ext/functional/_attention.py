@@ -6,9 +6,9 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from attnhead_ext import spec
-from attnhead_ext.autograd import attend
+from attnhead_ext.autograd import attend, attend_at_once
 from attnhead_ext.functional._inputs import Mask, checked_inputs, is_causal_limit
-from attnhead_ext.functional._observer import observed
+from attnhead_ext.functional._observer import current_observer, observed
 
 
 @overload
@@ -72,6 +72,18 @@ def attention(
             may hold anything.
         return_lse: also returns the log of each row's denominator, [..., heads, queries].
     """
+    if (
+        window is None
+        and softcap is None
+        and alibi_slopes is sinks is kv_lengths is None
+        and return_lse is False
+        and type(dropout_p) is float
+        and type(keep_first) is int
+        and dropout_p == keep_first == 0
+        and current_observer() is None
+        and (out := attend_at_once(q, k, v, mask, causal, scale)) is not None
+    ):
+        return out
     if return_lse is not False:
         spec.require_flag("return_lse", return_lse)
     if mask is not None and kv_lengths is None and is_causal_limit(mask, q, k, from_start=False):

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from attnhead_ext import autograd, spec
+from attnhead_ext.compat import torch_internals
 from attnhead_ext.functional._block_mask import from_block_mask
 from attnhead_ext.functional._inputs import checked_inputs
 from attnhead_ext.functional._observer import current_observer, observed
@@ -13,7 +14,7 @@ from attnhead_ext.functional._score_mod import Results, attend_with
 from attnhead_ext.functional._user_functions import Function
 
 
-@autograd.torch_internals.not_compiled
+@torch_internals.not_compiled
 def flex_attention(
     query: Tensor,
     key: Tensor,

@@ -7,7 +7,7 @@ from torch.compiler import is_dynamo_compiling
 from typing_extensions import Unpack
 
 from attnhead_ext import kernels, spec
-from attnhead_ext.autograd import torch_internals
+from attnhead_ext.compat import torch_internals
 
 Inputs = tuple[Tensor, Tensor, Tensor]
 Mask = Tensor | spec.SparseMask | None

@@ -63,8 +63,8 @@ def attention_paged(
         softcap=softcap,
         alibi_slopes=alibi_slopes,
         sinks=sinks,
+        pages=pages,
     )
-    problem = pages.put_in(problem)
     out, lse = attend_paged(problem, return_lse)
     out = observed(problem, out)
     return out if lse is None else (out, lse)

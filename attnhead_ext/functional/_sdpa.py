@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnhead_ext import spec
-from attnhead_ext.autograd import attend
+from attnhead_ext.autograd import attend, attend_at_once
 from attnhead_ext.functional._inputs import Inputs, checked_inputs, is_causal_limit
 from attnhead_ext.functional._observer import current_observer, observed
 from attnhead_ext.functional._packed import describe_packed
@@ -28,6 +28,11 @@ def scaled_dot_product_attention(
 
     As in torch, and unlike `attention`, `is_causal` lets query i see the keys up to i.
     """
+    is_plain = type(dropout_p) is float and dropout_p == 0 and type(enable_gqa) is bool
+    if is_plain and current_observer() is None:
+        out = attend_at_once(query, key, value, attn_mask, is_causal, scale, True, enable_gqa)
+        if out is not None:
+            return out
     return _sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 

@@ -1,16 +1,19 @@
 """Building a sparse mask from a function, a piece at a time."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnhead_ext import spec
-from attnhead_ext.autograd import torch_internals
+from attnhead_ext.compat import torch_internals
 from attnhead_ext.functional._user_functions import Function, Probe, vectorized
 from attnhead_ext.spec import CELL_KEYS, CELL_QUERIES, HIDDEN, SHOWN, SparseMask
 
-UNKNOWN = 2  # a cell that the function must be asked about
+Shape = tuple[int, int, int, int]
+
+UNKNOWN = -1  # a cell that the function must be asked about
 _MOST_CELLS = 1 << 31
 _CELLS_PER_PIECE = {"cpu": 1 << 9, "cuda": 1 << 12}  # to stay in the cache, or to fill a GPU
 
@@ -64,29 +67,18 @@ def checked_mask_function(
 
 
 @torch.no_grad()
-def filled_in(fn: Function, cells: Tensor, shape: tuple[int, int, int, int]) -> SparseMask:
+def filled_in(fn: Function, cells: Tensor, shape: Shape) -> SparseMask:
     """Asks `fn` about the cells that are UNKNOWN, and writes their entries in place."""
-    # The cells come last, so that every operation runs along long rows.
-    in_dims = [(None, None, 0, None), (None, None, None, 0), (0, 0, 0, 0)]
-    ask, size = vectorized(fn, in_dims, {}), _CELLS_PER_PIECE.get(cells.device.type, 1 << 9)
-    down, across = (
-        torch.arange(n, device=cells.device)[:, None] for n in (CELL_QUERIES, CELL_KEYS)
-    )
+    ask, size = _asker(fn, cells, shape), _cells_per_piece(cells.device)
     # One buffer that doubles. A small tensor kept from each piece would split the freed blocks of
     # the large ones, and malloc's heap would grow by up to a hundred times the mask's size.
-    bits = torch.stack([cells.new_full((CELL_QUERIES,), x) for x in (0, -1)])  # HIDDEN and SHOWN
+    bits = _shared_rows(cells)
     flat, rows = cells.view(-1), len(bits)
     for first in range(0, len(flat), 256 * size):
         unknown = (flat[first : first + 256 * size] == UNKNOWN).nonzero()[:, 0] + first
         for own in unknown.split(size) if len(unknown) else ():
-            b, h, row, column = _unravelled(own, cells.shape)
-            # A cell that hangs over an end repeats the last query or key.
-            i = (row * CELL_QUERIES + down).clamp_(max=shape[2] - 1)
-            j = (column * CELL_KEYS + across).clamp_(max=shape[3] - 1)
-            shown = ask(b, h, i, j).view(torch.uint8)  # [queries, keys, cells]
-            least, most = shown.amin(0).amin(0), shown.amax(0).amax(0)
-            partial = (least != most).nonzero()[:, 0]
-            entries = torch.where(most == 0, HIDDEN, SHOWN).int()
+            shown, entries = ask(own)
+            partial = (entries == UNKNOWN).nonzero()[:, 0]
             end = rows + len(partial)
             entries[partial] = torch.arange(rows, end).to(entries)
             if end > len(bits):
@@ -94,6 +86,58 @@ def filled_in(fn: Function, cells: Tensor, shape: tuple[int, int, int, int]) -> 
             bits[rows:end] = _packed(shown if len(partial) == len(own) else shown[..., partial])
             flat[own], rows = entries, end
     return SparseMask(shape, cells, bits[:rows].clone())
+
+
+@torch.no_grad()
+def filled_in_without_waiting(fn: Function, cells: Tensor, shape: Shape, most: int) -> SparseMask:
+    """The same with no read on the host, where at most `most` cells are UNKNOWN.
+
+    Each of those gets a row of bits, even if it turns out not to need one.
+    """
+    ask, size, flat = _asker(fn, cells, shape), _cells_per_piece(cells.device), cells.view(-1)
+    places = torch.nonzero_static(flat == UNKNOWN, size=most, fill_value=0)[:, 0]
+    bits, rows = [_shared_rows(cells)], 2
+    for own in places.split(size) if most else ():
+        shown, entries = ask(own)
+        numbers = torch.arange(rows, rows := rows + len(own), dtype=torch.int32, device=own.device)
+        # The places are filled up with the first cell, which may be known already.
+        before = flat[own]
+        flat[own] = before.where(before != UNKNOWN, entries.where(entries != UNKNOWN, numbers))
+        bits.append(_packed(shown))
+    return SparseMask(shape, cells, torch.cat(bits))
+
+
+def _cells_per_piece(device: torch.device) -> int:
+    return _CELLS_PER_PIECE.get(device.type, 1 << 9)
+
+
+def _shared_rows(cells: Tensor) -> Tensor:
+    """The bits of HIDDEN and of SHOWN."""
+    return torch.stack([cells.new_full((CELL_QUERIES,), x) for x in (0, -1)])
+
+
+def _asker(fn: Function, cells: Tensor, shape: Shape) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    """From some flat places in `cells` to what `fn` shows there, uint8 [queries, keys, cells], and
+    to their entries, which stay UNKNOWN where it shows a part."""
+    # The cells come last, so that every operation runs along long rows.
+    in_dims = [(None, None, 0, None), (None, None, None, 0), (0, 0, 0, 0)]
+    of_pairs = vectorized(fn, in_dims, {})
+    down, across = (
+        torch.arange(n, device=cells.device)[:, None] for n in (CELL_QUERIES, CELL_KEYS)
+    )
+
+    def ask(places: Tensor) -> tuple[Tensor, Tensor]:
+        b, h, row, column = _unravelled(places, cells.shape)
+        # A cell that hangs over an end repeats the last query or key.
+        i = (row * CELL_QUERIES + down).clamp_(max=shape[2] - 1)
+        j = (column * CELL_KEYS + across).clamp_(max=shape[3] - 1)
+        shown = of_pairs(b, h, i, j).view(torch.uint8)
+        least, most = shown.amin(0).amin(0), shown.amax(0).amax(0)
+        return shown, torch.where(most == 0, HIDDEN, SHOWN).int().masked_fill_(
+            least != most, UNKNOWN
+        )
+
+    return ask
 
 
 def _unravelled(places: Tensor, shape: torch.Size) -> list[Tensor]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from attnhead_ext.autograd import torch_internals
+from attnhead_ext.compat import torch_internals
 
 Function = Callable[..., Any]
 _VALUE_READERS = ("__bool__", "__index__", "__int__", "__float__", "item", "tolist")

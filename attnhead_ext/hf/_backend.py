@@ -4,13 +4,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from attnhead_ext import autograd, hooks, spec
+from attnhead_ext.compat import torch_internals
 from attnhead_ext.hf import _call, _mask, _paged_call
 from attnhead_ext.hf._cache_layer import NewTokens
 from attnhead_ext.hf._layer import ATTRIBUTE, BACKEND, Layer
-from attnhead_ext.hf._transformers_internals import collected_outputs
+from attnhead_ext.hf._transformers_internals import output_collector
+
+_COLLECTOR = output_collector()
 
 
 def register() -> None:
@@ -31,6 +35,10 @@ def attention(
     """Returns the output, [batch, queries, heads, dim], and the patterns if they are wanted."""
     layer: Layer | None = getattr(module, ATTRIBUTE, None)
     shows_patterns = options.get("output_attentions") or _patterns_are_collected()
+    if not (is_dynamo_compiling() or shows_patterns or dropout) and _is_left_alone(layer):
+        out = _usual_inference(layer, query, key, value, attention_mask, scaling, options)
+        if out is not None:
+            return out, None
     others = (attention_mask, dropout, scaling, None if layer is None else layer.kv_of_head)
     if isinstance(key, NewTokens):
         return _with_our_cache(module, layer, query, key, others, options, shows_patterns)  # type: ignore[no-any-return]
@@ -46,12 +54,45 @@ def attention(
     return _edited(layer, module, call, *_run(call, shows_patterns))
 
 
+def _is_left_alone(layer: Layer | None) -> bool:
+    """Whether the model is to get the kernel's output as it is, now and in any recomputation."""
+    if layer is None:
+        return True
+    return not (layer.hooks or layer.is_full_width) and autograd.enclosing_checkpoints() is None
+
+
+def _usual_inference(
+    layer: Layer | None,
+    query: Tensor,
+    key: Tensor | NewTokens,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    scale: float | None,
+    options: dict[str, Any],
+) -> Tensor | None:
+    """In generation a GPU waits for every line here, so the binding checks the tensors itself.
+
+    None for any other call, and then nothing has changed.
+    """
+    if isinstance(key, NewTokens):
+        cache, key, value = key.unpacked()
+        visible = _call.usual_visible(attention_mask, cache.seen + key.shape[-2], query, options)
+        if visible is None or layer is None or cache.plan.heads != layer.heads:
+            return None
+        return _paged_call.decoding_step(cache, query, key, value, visible, scale, layer.kv_of_head)
+    visible = _call.usual_visible(attention_mask, key.shape[-2], query, options)
+    if visible is None or visible.window or (layer and (layer.kv_of_head or not layer.heads)):
+        return None
+    given = (query, key, value, visible.mask, visible.causal, scale)
+    return autograd.attend_at_once(*given, tokens_first=True)
+
+
 def _only_decodes(layer: Layer, module: nn.Module, query: Tensor) -> bool:
     may_train = module.training or torch.is_grad_enabled()
     return not (may_train or layer.hooks) and query.shape[2] == 1
 
 
-@autograd.torch_internals.not_compiled
+@torch_internals.not_compiled
 def _with_our_cache(
     module: nn.Module,
     layer: Layer | None,
@@ -118,4 +159,5 @@ def _run(call: _call.Call, shows_patterns: bool) -> tuple[Tensor, Tensor | None]
 
 def _patterns_are_collected() -> bool:
     """Some models do not pass `output_attentions` on, and it may come from their configuration."""
-    return any(name.endswith("attentions") for name in collected_outputs())
+    collected = _COLLECTOR.get()
+    return bool(collected) and any(name.endswith("attentions") for name in collected)

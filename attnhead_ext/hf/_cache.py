@@ -6,12 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from transformers import Cache
 
-from attnhead_ext.autograd import torch_internals
+from attnhead_ext.compat import torch_internals
 from attnhead_ext.hf._cache_layer import CacheLayer
 from attnhead_ext.hf._cache_plan import Tabulate
 from attnhead_ext.hf._transformers_internals import length_of_prompt, length_with_first_draft
+
+# As a decorator, this would slow every layer of every step that is not compiled.
+_update_outside_graphs = torch_internals.not_compiled(CacheLayer.update)
 
 
 class HeadCache(Cache):
@@ -46,13 +50,13 @@ class HeadCache(Cache):
     def __repr__(self) -> str:
         return f"HeadCache({self.get_seq_length():,} tokens in {self.nbytes / 2**20:,.1f} MiB)"
 
-    @torch_internals.not_compiled
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any
     ) -> Any:
         if layer_idx >= len(self.layers):
             raise ValueError(f"the cache is of a model with only {len(self.layers)} layers")
-        return self.layers[layer_idx].update(key_states, value_states)
+        update = _update_outside_graphs if is_dynamo_compiling() else CacheLayer.update
+        return update(self.layers[layer_idx], key_states, value_states)
 
     @torch_internals.not_compiled
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:

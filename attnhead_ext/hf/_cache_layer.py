@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
+from attnhead_ext import autograd
 from attnhead_ext.hf._cache_plan import CachePlan
 from attnhead_ext.hf._call import Call
-from attnhead_ext.hf._page_table import PageTable
-from attnhead_ext.hf._pool import PAGE, Pool, Tokens, sent_to
+from attnhead_ext.hf._page_table import MaskView, PageTable
+from attnhead_ext.hf._pool import PAGE, Pool, sent_to
+from attnhead_ext.spec import Append
 
 _LONGEST_DRAFT = 256  # tokens that stay past a window while generation may take some back
 
@@ -56,6 +58,8 @@ class NewTokens:
 class CacheLayer(CacheLayerMixin):
     """Tokens are stored when they reach the back end, which alone knows the mask."""
 
+    # Each head's window, and the same on the device.
+    sent_windows: tuple[list[tuple[int, int]], Tensor] | None = None
     is_sliding, is_croppable, supports_early_init = False, True, False
 
     def __init__(self, plan: CachePlan) -> None:
@@ -73,7 +77,7 @@ class CacheLayer(CacheLayerMixin):
         # How many of the latest tokens each KV head sees, or None for all, and how many first ones.
         self.reaches: list[int | None] = []
         self.keep_first = 0
-        self.is_initialized = False
+        self.is_initialized, self.sent_windows = False, None
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
         new = NewTokens(self, key_states, value_states)
@@ -117,23 +121,37 @@ class CacheLayer(CacheLayerMixin):
         if batch != own:  # as generate repeats its input for beams and samples
             self.select([row * own // batch for row in range(batch)])
 
-    def append(self, k: Tensor, v: Tensor, chosen: Tensor | None = None) -> None:
-        """Stores all these tokens, or the `chosen`, [batch, kv heads, tokens]."""
-        batch, kv_heads, count, _ = k.shape
+    @property
+    def has_gaps(self) -> bool:
+        """Whether any token's index differs from its position."""
+        assert self.table is not None
+        return min(self.table.lengths) < self.seen
+
+    def appending(self, k: Tensor, v: Tensor, view: MaskView | None = None) -> Append:
+        """See PageTable.appending. Hold the pool's lock until `appended`."""
+        assert self.table is not None
+        return self.table.appending(k, v, self.seen, view)
+
+    def appended(self, given: Append) -> None:
+        assert self.table is not None
+        self.table.appended(given)
+        self.seen += given.new_k.shape[2]
+
+    def append(self, k: Tensor, v: Tensor) -> None:
+        autograd.append(given := self.appending(k, v))
+        self.appended(given)
+
+    def _append_chosen(self, k: Tensor, v: Tensor, chosen: Tensor) -> None:
         with self.using_table() as table:
-            positions = torch.arange(
-                self.seen, self.seen + count, dtype=torch.int32, device=k.device
-            )
-            tokens = self._as_stored(k, v, positions.expand(batch * kv_heads, count).flatten())
-            table.append(tokens, count, None if chosen is None else chosen.flatten(0, 1))
-        self.seen += count
+            table.append_chosen(k, v, self.seen, chosen)
+        self.seen += k.shape[2]
 
     def append_without_padding(self, k: Tensor, v: Tensor, real: Tensor) -> None:
         """Leaves out what comes before a sequence's first `real` token, [batch, tokens]."""
         has_begun = sent_to(k.device, [count < self.seen for count in self.padding]).bool()
         chosen = (real.cumsum(1) > 0) | has_begun[:, None]
         skipped = (~chosen).sum(1).tolist()
-        self.append(k, v, chosen[:, None].expand(k.shape[:3]))
+        self._append_chosen(k, v, chosen[:, None].expand(k.shape[:3]))
         self.padding = [before + more for before, more in zip(self.padding, skipped, strict=True)]
         self.shortest = max(self.shortest, *self.padding)
 
@@ -144,7 +162,7 @@ class CacheLayer(CacheLayerMixin):
         """
         tokens = kept.shape[-1]
         self.prepare(call)
-        self.append(call.k[:, :, :tokens], call.v[:, :, :tokens], kept)
+        self._append_chosen(call.k[:, :, :tokens], call.v[:, :, :tokens], kept)
         self.padding, self.is_scattered = (~real).sum(1).tolist(), True
         self.shortest = tokens - int(kept.flatten(0, 1).all(0).flip(0).cumprod(0).sum())
         if (window := call.model_window) is not None and tokens >= window:
@@ -207,13 +225,8 @@ class CacheLayer(CacheLayerMixin):
             whole = {self.kv_of_head[place] for place in plan.whole}
             self.reaches = [window if x in whole else plan.window for x in range(kv_heads)]
             self.keep_first = plan.keep_first if len(whole) < kv_heads else 0
-        no_positions = torch.empty(0, dtype=torch.int32, device=call.k.device)
         with torch.inference_mode():
-            pool = Pool(self._as_stored(call.k[:, :, :0], call.v[:, :, :0], no_positions))
+            pool = Pool(call.k, call.v, plan.in_int8)
         rows = range(batch * kv_heads)
         self.table = PageTable(pool, kv_heads, [[] for _ in rows], [0 for _ in rows])
         self.padding, self.is_initialized = [0] * batch, True
-
-    def _as_stored(self, k: Tensor, v: Tensor, positions: Tensor) -> Tokens:
-        tokens = Tokens(k.flatten(0, 2), v.flatten(0, 2), positions)
-        return tokens.in_int8() if self.plan.in_int8 else tokens

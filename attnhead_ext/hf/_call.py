@@ -21,6 +21,7 @@ _NOT_FOR_ATTENTION = frozenset(
     return_dict seq_idx shift_labels token_type_ids use_cache
     """.split()  # noqa: SIM905
 )
+_SAID_BY_A_MASK = _NOT_FOR_ATTENTION | {"is_causal", "sliding_window"}
 _LARGEST_MASK = 1 << 28  # in bytes: one row of 16,384 tokens
 
 
@@ -70,7 +71,7 @@ class Call:
             kv_lengths=visible.kv_lengths,
             spans=spans,
             tokens_first=True,
-            group_ends=0 if self.kv_of_head is None else spec.group_ends(self.kv_of_head),
+            group_ends=self.group_ends,
         )
         if self.seeds is None:
             self.seeds = problem.seeds
@@ -102,6 +103,10 @@ class Call:
         """How many of the latest tokens the model lets a query see, with its own."""
         window = self.visible.window
         return None if window is None or window[0] < 0 else window[0] + 1
+
+    @property
+    def group_ends(self) -> int:
+        return 0 if self.kv_of_head is None else spec.group_ends(self.kv_of_head)
 
     def kv_head_of_each(self) -> list[int]:
         heads, kv_heads = self.q.shape[1], self.k.shape[1]
@@ -147,6 +152,24 @@ class Call:
         return sequences(q_offsets, self.q)[..., None] == sequences(kv_offsets, self.k)[:, :, None]
 
 
+def usual_visible(
+    attention_mask: Tensor | None, keys: int, query: Tensor, options: dict[str, Any]
+) -> Visible | None:
+    """What `checked` would find, for a call that its mask describes whole. None for any other."""
+    if type(attention_mask) is not Mask or attention_mask.keys != keys:
+        return None
+    for name, given in options.items():
+        if given is not None and name not in _SAID_BY_A_MASK:
+            return None
+    visible = attention_mask.visible
+    is_usual = visible.kv_lengths is None and visible.offsets is None
+    return (
+        visible
+        if is_usual and (visible.mask is None or visible.mask.device == query.device)
+        else None
+    )
+
+
 def checked(
     module: nn.Module,
     query: Tensor,
@@ -184,7 +207,7 @@ def checked(
     if isinstance(attention_mask, Mask):
         visible = attention_mask.visible
         if visible.causal or visible.window:
-            keys, covered = cached_keys + k.shape[-2], attention_mask.shape[-1]
+            keys, covered = cached_keys + k.shape[-2], attention_mask.keys
             spec.require_same_size("tokens", "key", keys, "attention_mask", covered)
         if not q.is_cpu and attention_mask.device != q.device:
             visible = visible.to(q.device)

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from attnhead_ext.autograd import is_free_to_read, torch_internals
+from attnhead_ext.autograd import is_free_to_read
+from attnhead_ext.compat import torch_internals
 from attnhead_ext.hf._transformers_internals import origin_of
 
 _CAN_TRACE_CLOSURES = torch.__version__ >= "2.14"  # which torch compares as a version
@@ -44,6 +45,7 @@ class Mask(Tensor):
 
     visible: Visible
     dense: Callable[[], Tensor]  # boolean
+    keys: int  # its last size, which is slow to ask a subclass for
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -61,7 +63,7 @@ class Mask(Tensor):
                 if name in _READS_NO_ELEMENT:
                     return func(*args, **kwargs)
                 if name in ("contiguous", "detach", "to"):
-                    like = func(mask.new_empty(0), *args[1:], **kwargs)
+                    like = func(mask.new_empty(()), *args[1:], **kwargs)
                     if like.is_floating_point():
                         return _standing_for(mask.visible, mask.dense, mask.shape, like)
         args, kwargs = torch_internals.map_only(Mask, _built, (args, kwargs))
@@ -100,7 +102,7 @@ def describe(
         assert mask is not None
         return mask
 
-    like = torch.empty(0, dtype=dtype if dtype.is_floating_point else None, device=device)
+    like = torch.empty((), dtype=dtype if dtype.is_floating_point else None, device=device)
     if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
         return _additive(dense(), like)  # its fake tensors cannot become a Mask
     visible = _with_rule(Visible(first_key=kv_offset), mask_function)
@@ -117,8 +119,9 @@ def describe(
 
 
 def _standing_for(visible: Visible, dense: Any, shape: tuple[int, ...], like: Tensor) -> Mask:
-    mask = like.new_zeros(()).expand(shape).as_subclass(Mask)
-    mask.visible, mask.dense = visible, dense
+    """`like` is a new scalar, which becomes the mask's memory."""
+    mask = like.zero_().expand(shape).as_subclass(Mask)
+    mask.visible, mask.dense, mask.keys = visible, dense, shape[-1]
     return mask
 
 

@@ -6,15 +6,17 @@ reach have no gaps. All else becomes a mask, through the position that is stored
 """
 
 from dataclasses import dataclass, fields, replace
-from functools import cached_property, partial, reduce
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
 
 from attnhead_ext import autograd, hooks, spec
+from attnhead_ext.compat import torch_internals
 from attnhead_ext.hf._cache_layer import CacheLayer
 from attnhead_ext.hf._call import Call
-from attnhead_ext.hf._page_table import PageTable
+from attnhead_ext.hf._mask import Visible
+from attnhead_ext.hf._page_table import MaskView, PageTable
 from attnhead_ext.hf._pool import sent_to
 from attnhead_ext.spec import Problem
 
@@ -27,11 +29,10 @@ def attend(cache: CacheLayer, call: Call, may_drop: bool) -> Tensor:
         raise NotImplementedError("this cache takes no dropout: put the model in eval mode")
     if call.visible.offsets is not None:
         raise NotImplementedError("this cache takes no packed sequences: pad them into a batch")
-    first, queries = cache.seen, call.q.shape[2]
-    check = partial(
-        spec.checked_mask, "attention_mask", per_query=("query", call.q), keys=first + queries
-    )
-    masks = [x for x in map(check, (call.visible.mask, call.bias)) if x is not None]
+    queries = call.q.shape[2]
+    given, keys = (call.visible.mask, call.bias), cache.seen + queries
+    checked = (spec.checked_mask("attention_mask", x, ("query", call.q), keys) for x in given)
+    masks = [mask for mask in checked if mask is not None]
     cache.prepare(call)
     if torch.is_grad_enabled() and not call.q.requires_grad:
         # Backward must come here to be refused, even if only K or V needs a gradient.
@@ -53,33 +54,113 @@ def _rows(mask: Tensor, queries: slice) -> Tensor:
     return mask if mask.shape[2] == 1 else mask[:, :, queries]
 
 
+def decoding_step(
+    cache: CacheLayer,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    visible: Visible,
+    scale: float | None,
+    kv_of_head: list[int] | None,
+) -> Tensor | None:
+    """`attend` for one new token with no other options, in one call of the binding.
+
+    None for any other call, and then nothing has changed.
+    """
+    table, mask = cache.table, visible.mask
+    if (
+        table is None
+        or q.shape[::2] != (table.batch, 1)
+        or k.shape[:3] != (table.batch, table.kv_heads, 1)
+        or k.dtype != cache.dtype
+        or torch_internals.is_any_autocast_on()
+    ):
+        return None
+    call = Call(q, k, v, visible, scale, 0.0, None, None, None, kv_of_head, None)
+    with table.pool.lock:
+        if (planned := _in_one_launch(cache, call, [] if mask is None else [mask])) is None:
+            return None
+        if (out := autograd.step_at_once(*planned, (q, k, v, mask))) is not None:
+            cache.appended(planned[0])
+            cache.drop_unseen()
+        return out
+
+
 def _attend_piece(cache: CacheLayer, call: Call, masks: list[Tensor]) -> Tensor:
-    first = cache.seen
-    if cache.keep_first and call.visible.mask is not None and first in cache.padding:
-        cache.append_without_padding(call.k, call.v, _real_queries(call, masks[0], first))
-    else:
-        cache.append(call.k, call.v)
     assert cache.table is not None
+    first, end = cache.seen, cache.seen + call.q.shape[2]
+    masks = [x if x.shape[3] <= end else x[..., :end] for x in masks]  # as they are of all pieces
     with cache.table.pool.lock:  # a copy in another thread may move the pages
-        pages = cache.table.pages()
-        problem = spec.describe(
-            call.q,
-            pages.k,
-            pages.v,
-            _mask_by_index(cache, cache.table, call, masks),
-            causal=call.visible.causal,
-            scale=call.scale,
-            window=_window(cache, call),
-            keep_first=cache.keep_first,
-            softcap=call.softcap,
-            sinks=call.sinks,
-            tokens_first=True,
-            group_ends=0 if call.kv_of_head is None else spec.group_ends(call.kv_of_head),
-        )
-        problem = pages.put_in(problem)
+        if (planned := _in_one_launch(cache, call, masks)) is not None:
+            given, problem = planned
+            autograd.append(given)
+            cache.appended(given)
+        else:
+            if _may_skip_padding(cache, call):
+                cache.append_without_padding(call.k, call.v, _real_queries(call, masks[0], first))
+            else:
+                cache.append(call.k, call.v)
+            mask = _mask_by_index(cache, cache.table, call, masks)
+            problem = _problem(cache, call, cache.table.pages(), mask)
         if call.q.shape[1] > spec.MAX_UNEVEN_HEADS:
             problem = spec.with_even_groups(problem)
         return autograd.attend_paged(problem, needs_lse=False)[0].transpose(1, 2)
+
+
+def _in_one_launch(
+    cache: CacheLayer, call: Call, masks: list[Tensor]
+) -> tuple[spec.Append, Problem] | None:
+    """What stores the new tokens, and the problem that it completes. None if the mask by index
+    needs more than that launch can do, which is key masks and windows for a single query."""
+    window, view = _masked_window(cache, call), None
+    if _may_skip_padding(cache, call):
+        return None
+    if window is not None or (masks and cache.has_gaps):
+        _, heads, queries, _ = call.q.shape
+        is_of_keys = [x.dtype == torch.bool and x.shape[1:3] == (1, 1) for x in masks] in (
+            [],
+            [True],
+        )
+        if not is_of_keys or queries > 1 or (call.kv_of_head and heads > spec.MAX_UNEVEN_HEADS):
+            return None
+        earliest = 0 if window is None else cache.seen + 1 - window
+        view = MaskView(heads, masks[0] if masks else None, earliest, call.group_ends)
+    given = cache.appending(call.k, call.v, view)
+    assert given.page_table is not None
+    assert given.new_lengths is not None
+    pages = spec.Pages(
+        given.k, given.v, given.page_table, given.new_lengths, given.k_scales, given.v_scales
+    )
+    mask = given.shown if view else reduce(spec.both_masks, masks, None)
+    return given, _problem(cache, call, pages, mask)
+
+
+def _problem(cache: CacheLayer, call: Call, pages: spec.Pages, mask: Tensor | None) -> Problem:
+    return spec.describe(
+        call.q,
+        pages.k,
+        pages.v,
+        mask,
+        causal=call.visible.causal,
+        scale=call.scale,
+        window=_window(cache, call),
+        keep_first=cache.keep_first,
+        softcap=call.softcap,
+        sinks=call.sinks,
+        tokens_first=True,
+        group_ends=call.group_ends,
+        pages=pages,
+    )
+
+
+def _may_skip_padding(cache: CacheLayer, call: Call) -> bool:
+    """Some sequence has yet to begin, and its first tokens are to be kept."""
+    return bool(cache.keep_first) and call.visible.mask is not None and cache.seen in cache.padding
+
+
+def _masked_window(cache: CacheLayer, call: Call) -> int | None:
+    """The model's window, where the kernels' own cannot stand for it."""
+    return call.model_window if cache.is_scattered or cache.keep_first else None
 
 
 def _real_queries(call: Call, mask: Tensor, first: int) -> Tensor:
@@ -91,22 +172,25 @@ def _real_queries(call: Call, mask: Tensor, first: int) -> Tensor:
 def _window(cache: CacheLayer, call: Call) -> spec.Window | None:
     right = -1 if call.visible.window is None else call.visible.window[1]
     window = call.model_window
+    if window is None and not any(cache.reaches):
+        return None if right == -1 else (-1, right)
     lefts = [
         min(x - 1 for x in (reach, window) if x) if reach or window else -1
         for reach in cache.reaches
     ]
     if len(set(lefts)) == 1:
         return lefts[0], right
-    return sent_to(call.q.device, [(lefts[x], right) for x in cache.kv_of_head])
+    sides = [(lefts[x], right) for x in cache.kv_of_head]
+    if cache.sent_windows is None or cache.sent_windows[0] != sides:
+        cache.sent_windows = sides, sent_to(call.q.device, sides)
+    return cache.sent_windows[1]
 
 
 def _mask_by_index(
     cache: CacheLayer, table: PageTable, call: Call, masks: list[Tensor]
 ) -> Tensor | None:
-    """[batch, heads, queries or 1, keys]"""
-    window = call.model_window if cache.is_scattered or cache.keep_first else None
-    if not masks and window is None:
-        return None
+    """[batch, heads, queries or 1, keys], once the queries are stored."""
+    window = _masked_window(cache, call)
     positions = spec.select(table.positions().clamp(0, cache.seen - 1), 1, cache.kv_of_head)
     positions, (batch, heads, queries, _) = positions[:, :, None], call.q.shape
     parts = [

@@ -29,22 +29,13 @@ class Tokens(NamedTuple):
     def map(self, change: Callable[[Tensor], Tensor]) -> "Tokens":
         return Tokens._make([x if x is None else change(x) for x in self])
 
-    def in_int8(self) -> "Tokens":
-        (k, k_scales), (v, v_scales) = _rounded(self.k), _rounded(self.v)
-        return Tokens(k, v, self.positions, k_scales, v_scales)
 
-
-def _rounded(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's largest element becomes 127 or -127."""
-    x = x.float()
-    scales = (x.abs().amax(-1) / 127).clamp_(min=torch.finfo(x.dtype).tiny)
-    return (x / scales.unsqueeze(-1)).round_().to(torch.int8), scales
-
-
-def sent_to(device: torch.device, numbers: Sequence[Any]) -> Tensor:
+def sent_to(
+    device: torch.device, numbers: Sequence[Any], dtype: torch.dtype = torch.long
+) -> Tensor:
     """From pinned memory, the host need not wait for the copy."""
     pins = device.type == "cuda"
-    on_host = torch.tensor(numbers, dtype=torch.long, device="cpu", pin_memory=pins)
+    on_host = torch.tensor(numbers, dtype=dtype, device="cpu", pin_memory=pins)
     return on_host.to(device, non_blocking=True)
 
 
@@ -57,11 +48,19 @@ class Owner(Protocol):
 class Pool:
     """A page is free once no living owner lists it. Hold `lock` to use the pool or an owner."""
 
+    pages: Tokens  # [pages, 1, PAGE, ...], as a Problem takes them
     _free: list[int]  # some of the free pages; the others are found when these run out
 
-    def __init__(self, like: Tokens) -> None:
-        """`like` is [tokens, ...]."""
-        self.__setstate__({"pages": like.map(lambda x: x.new_empty(0, 1, PAGE, *x.shape[1:]))})
+    def __init__(self, k: Tensor, v: Tensor, in_int8: bool) -> None:
+        """It starts empty, for tokens like those of `k` and `v`."""
+
+        def no_pages(*dims: int, dtype: torch.dtype) -> Tensor:
+            return k.new_empty(0, 1, PAGE, *dims, dtype=dtype)
+
+        dtype = torch.int8 if in_int8 else k.dtype
+        k_pages, v_pages = (no_pages(x.shape[-1], dtype=dtype) for x in (k, v))
+        scales = [no_pages(dtype=torch.float32) for _ in "kv" if in_int8]
+        self.__setstate__({"pages": Tokens(k_pages, v_pages, no_pages(dtype=torch.int32), *scales)})
 
     @property
     def nbytes(self) -> int:
@@ -73,7 +72,7 @@ class Pool:
             used, size = set(self._used()), len(self.pages.k)
             if size - len(used) < count + len(used) // (2 * _GROWTH):
                 size = len(used) + count + len(used) // _GROWTH
-                self._hold(self.pages.map(lambda x: _grown(x, size)))
+                self.pages = self.pages.map(lambda x: _grown(x, size))
             self._free = [page for page in reversed(range(size)) if page not in used]
         return [self._free.pop() for _ in range(count)]
 
@@ -82,17 +81,11 @@ class Pool:
         used = list(dict.fromkeys(self._used()))
         if len(self.pages.k) - len(used) > 2 * len(used) // _GROWTH:
             order = sent_to(self.pages.k.device, used)
-            self._hold(self.pages.map(lambda x: x.index_select(0, order)))
+            self.pages = self.pages.map(lambda x: x.index_select(0, order))
             self._free = []
             new_numbers = {page: number for number, page in enumerate(used)}
             for owner in self.owners:
                 owner.renumber(new_numbers)
-
-    def write(self, slots: Tensor, tokens: Tokens) -> None:
-        """A slot's number is its page's times PAGE, plus its place there."""
-        for stored, new in zip(self._slots, tokens, strict=True):
-            if stored is not None and new is not None:
-                stored.index_copy_(0, slots, new)
 
     def copy_pages(self, sources: list[int], targets: list[int]) -> None:
         source, target = sent_to(self.pages.k.device, [sources, targets])
@@ -101,15 +94,11 @@ class Pool:
     def _used(self) -> "chain[int]":
         return chain.from_iterable(row for owner in self.owners for row in owner.rows)
 
-    def _hold(self, pages: Tokens) -> None:
-        self.pages = pages  # [pages, 1, PAGE, ...], as a Problem takes them
-        self._slots = pages.map(lambda x: x.flatten(0, 2))
-
     def __getstate__(self) -> dict[str, Any]:
         return {"pages": self.pages}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._hold(state["pages"])
+        self.pages = state["pages"]
         self._free = []
         self.owners: WeakSet[Owner] = WeakSet()
         self.lock = threading.RLock()

@@ -33,11 +33,12 @@ def calls_a_backend(module: nn.Module) -> bool:
     return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
 
 
-def collected_outputs() -> list[str]:
-    """What the running model gathers from its layers, such as "attentions"."""
+def output_collector() -> Any:
+    """Its `get` gives None, or what the running model gathers from its layers, by such names as
+    "attentions"."""
     from transformers.utils import output_capturing
 
-    return list(output_capturing._active_collector.get() or ())
+    return output_capturing._active_collector
 
 
 def is_prefilling_in_chunks() -> bool:

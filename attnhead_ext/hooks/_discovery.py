@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from attnhead_ext.autograd import torch_internals
+from attnhead_ext.compat import torch_internals
 from attnhead_ext.functional import Observer, observing
 from attnhead_ext.hooks._call import FunctionCall, hides_later_keys
 from attnhead_ext.hooks._interceptor import OnOurKernels

@@ -12,7 +12,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from attnhead_ext import spec
-from attnhead_ext.autograd import enclosing_checkpoints, torch_internals
+from attnhead_ext.autograd import enclosing_checkpoints
+from attnhead_ext.compat import torch_internals
 from attnhead_ext.functional import Observer, current_observer, observing, sdpa_in_torchs_layout
 from attnhead_ext.hooks._call import FunctionCall, hides_later_keys
 from attnhead_ext.hooks._layer import Kind, Layer

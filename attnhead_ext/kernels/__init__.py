@@ -8,6 +8,7 @@ from attnhead_ext.kernels import _verdict as verdicts
 from attnhead_ext.kernels._backend import (
     CPU_INSTRUCTION_SETS,
     Backend,
+    backend_at_hand,
     cpu_instruction_set,
     cuda_kernel,
     is_on_host,
@@ -15,6 +16,9 @@ from attnhead_ext.kernels._backend import (
     only_family,
 )
 from attnhead_ext.kernels._build import BUILD, are_canonical, survey
+from attnhead_ext.kernels._check import GpuCheck
+from attnhead_ext.kernels._check_rows import FAULT, OK, UNFINISHED, WRONG, Row
+from attnhead_ext.kernels._first_use import tracing
 from attnhead_ext.kernels._outputs import (
     Gradients,
     Results,
@@ -25,19 +29,27 @@ from attnhead_ext.kernels._outputs import (
     rounded,
     zeroed_sums,
 )
-from attnhead_ext.kernels._passes import backward, forward, key_max, statistics
+from attnhead_ext.kernels._passes import append, backward, forward, key_max, statistics
 from attnhead_ext.kernels._stages import new_product, product, softmax, softmax_backward
 from attnhead_ext.kernels._table import Choice, Job, backward_job, choice_for, may_run_fused
 
 __all__ = [
     "BUILD",
     "CPU_INSTRUCTION_SETS",
+    "FAULT",
+    "OK",
+    "UNFINISHED",
+    "WRONG",
     "Backend",
     "Choice",
+    "GpuCheck",
     "Gradients",
     "Job",
     "Results",
+    "Row",
+    "append",
     "are_canonical",
+    "backend_at_hand",
     "backward",
     "backward_job",
     "choice_for",
@@ -61,6 +73,7 @@ __all__ = [
     "softmax_backward",
     "statistics",
     "survey",
+    "tracing",
     "verdicts",
     "zeroed_sums",
 ]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnhead_ext.kernels import _masks, _outputs, _splits
+from attnhead_ext.kernels import _outputs, _splits
 from attnhead_ext.kernels._backend import Backend
 from attnhead_ext.kernels._outputs import (
     Backward,
@@ -201,7 +201,7 @@ def _blocks(backend: Backend, whole: Problem) -> Iterator[tuple[Block, slice, sl
         heads, queries, _ = problem.q.shape[-3:]
         scores_per_step = problem.q.shape[:-2].numel() * max(problem.k.shape[-2], 1) * step
         size = max(_SCORES_PER_BLOCK // scores_per_step, 1) * step
-        mask_summary = _masks.summary(backend, problem)
+        mask_summary = backend.cuda.mask_summary(problem) if queries else None
         for first in range(0, queries, size):
             own = range(queries)[first : first + size]
             rows = slice(sequence.start + own.start, sequence.start + own.stop)

@@ -1,6 +1,6 @@
 """Launching the CPU's fused kernels, which take every dtype, layout and option."""
 
-from attnhead_ext.kernels import _masks, _outputs
+from attnhead_ext.kernels import _outputs
 from attnhead_ext.kernels._backend import Backend
 from attnhead_ext.kernels._outputs import (
     Backward,
@@ -16,15 +16,12 @@ _MOST_SPLITS = 1024
 
 
 def forward(backend: Backend, problem: Problem, results: Results) -> None:
-    summary = None if problem.mask_cells is None else _masks.summary(backend, problem)
-    backend.kernels.attention(problem, summary, results, None)
+    backend.kernels.attention(problem, results)
 
 
 def backward(backend: Backend, problem: Problem, given: Backward) -> Gradients:
     sums = _outputs.new_gradients(problem, problem.arithmetic)
-    backend.kernels.attention_backward(
-        problem, _masks.summary(backend, problem), given, sums, None, None
-    )
+    backend.kernels.attention_backward(problem, given, sums, None)
     return _outputs.rounded(problem, sums)
 
 
@@ -34,12 +31,11 @@ def statistics(
     """With few heads, each one's queries are split among threads, each with its own `per_key`."""
     most = min(-(-problem.q.shape[-2] // _FEWEST_QUERIES_PER_SPLIT), _MOST_SPLITS)
     splits = min(-(-backend.kernels.busy_tasks() // problem.q.shape[:-2].numel()), most)
-    summary = _masks.summary(backend, problem)
     if per_key is None:
-        return backend.kernels.statistics(problem, summary, per_query, None, False, splits)
+        return backend.kernels.statistics(problem, per_query, None, False, splits)
     parts = per_key.values.unsqueeze(-2)
     if splits > 1:
         parts = parts.repeat_interleave(splits, -2)
-    backend.kernels.statistics(problem, summary, per_query, parts, per_key.takes_max, splits)
+    backend.kernels.statistics(problem, per_query, parts, per_key.takes_max, splits)
     if splits > 1:
         per_key.values.copy_(parts.amax(-2) if per_key.takes_max else parts.sum(-2))

@@ -1,12 +1,9 @@
 """The families of CUDA kernels, and which of them a GPU is not to use.
 
-A family is what `attnhead check` passes or fails as one.
+A family is what the self-check passes or fails as one.
 """
 
-import warnings
-
-from attnhead_ext.kernels import _verdict
-from attnhead_ext.kernels._verdict import Setup
+from attnhead_ext.kernels._verdict import Setup, Verdict
 
 KERNEL_VARIABLE = "ATTNHEAD_KERNEL"
 
@@ -14,21 +11,21 @@ SM90_FUSED, SM80_FUSED = "sm90 fused", "sm80 fused"
 SM80_DECODE, SM80_STATISTICS = "sm80 decode", "sm80 statistics"
 BLOCKWISE = "blockwise"  # attention on the staged kernels, over blocks of queries
 STAGES = "stages"  # qk_scores, masked_softmax and aggregate_values
+APPEND = "append"  # adding tokens to a cache
 SM80_FAMILIES = (SM80_FUSED, SM80_DECODE, SM80_STATISTICS)
-FAMILIES = (SM90_FUSED, *SM80_FAMILIES, BLOCKWISE, STAGES)
+FAMILIES = (SM90_FUSED, *SM80_FAMILIES, BLOCKWISE, STAGES, APPEND)
 
 
 def runnable(has_tensor_cores: bool, has_warpgroups: bool) -> list[str]:
     sm80 = SM80_FAMILIES if has_tensor_cores else ()
-    return [*[SM90_FUSED] * has_warpgroups, *sm80, BLOCKWISE, STAGES]
+    return [*[SM90_FUSED] * has_warpgroups, *sm80, BLOCKWISE, STAGES, APPEND]
 
 
-def passed_over(setup: Setup, runnable: list[str], override: str | None) -> dict[str, str]:
+def passed_over(
+    setup: Setup, verdict: Verdict | None, runnable: list[str], override: str | None
+) -> dict[str, str]:
     """The families not to use, each with its reason. `override` is KERNEL_VARIABLE's value."""
-    if override not in (None, "sm80", "sm90"):
-        raise ValueError(f"{KERNEL_VARIABLE} is {override!r}, and must be sm80 or sm90")
-    verdict = _verdict.load(setup)
-    failure = f"it failed `attnhead check` on this GPU, as {setup.path} records"
+    failure = f"it failed the check on this {setup.gpu}, which `attnhead check` repeats in full"
     reasons = {name: failure for name in FAMILIES if verdict and name in verdict.failed}
     if override == "sm80":
         reasons = {name: why for name, why in reasons.items() if name not in SM80_FAMILIES}
@@ -36,21 +33,8 @@ def passed_over(setup: Setup, runnable: list[str], override: str | None) -> dict
     elif override == "sm90":
         reasons.pop(SM90_FUSED, None)
     elif verdict is None or SM90_FUSED not in verdict.passed:
-        reasons.setdefault(SM90_FUSED, "it has not passed `attnhead check` on this GPU")
+        reasons.setdefault(SM90_FUSED, "it has not passed the check on this GPU")
     elif not verdict.hopper_is_faster and SM80_FUSED in verdict.passed:
-        reasons[SM90_FUSED] = f"`attnhead check` did not find it faster than {SM80_FUSED}"
-
-    if override == "sm90" and SM90_FUSED not in runnable:
-        warnings.warn(
-            f"{KERNEL_VARIABLE} is sm90, but this GPU is no Hopper or attnhead_ext was built "
-            "without architecture 9.0, so the usual kernels run",
-            stacklevel=1,
-        )
-    if override is None and verdict is None and SM90_FUSED in runnable:
-        warnings.warn(
-            f"attnhead_ext has kernels made for this {setup.gpu}, and uses them once they have "
-            "passed on it. Run `attnhead check`, and start this program again",
-            stacklevel=1,
-        )
+        reasons[SM90_FUSED] = f"the check did not find it faster than {SM80_FUSED}"
     missing = "this GPU lacks its instructions, or the build lacks this GPU's architecture"
     return reasons | {name: missing for name in FAMILIES if name not in runnable}

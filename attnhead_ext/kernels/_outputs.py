@@ -51,20 +51,20 @@ class KeyStatistic(NamedTuple):
 
 def new_results(problem: Problem, needs_lse: bool, trains: bool) -> Results:
     q, lse, row_state = problem.q, None, None
-    shape, value_dim = q.shape, problem.v.shape[-1]
-    if shape[-1] == value_dim and not problem.tokens_first and q.is_contiguous():
+    (*rows, dim), value_dim = q.shape, problem.v.shape[-1]
+    if dim == value_dim and not problem.tokens_first and q.is_contiguous():
         out = torch.empty_like(q)  # the quickest way to allocate
     else:
-        out = _new(problem, [*shape[:-1], value_dim])
+        out = _new(problem, [*rows, value_dim])
     if needs_lse:
-        lse = _new(problem, shape[:-1], problem.arithmetic, unowned=-math.inf)
+        lse = _new(problem, rows, problem.arithmetic, unowned=-math.inf)
     if trains:
         # Each row's softmax shift and sum, and maybe its output, neither rounded nor scaled for
         # dropout. A sink's gradient is a sum over all rows, in which 16-bit rounding would add up.
         # And for a row with one key, only the unscaled output gives dS as exactly zero.
         keeps_out = problem.dropout_p > 0 or (problem.sinks is not None and q.element_size() == 2)
         columns = 2 + value_dim if keeps_out else 2
-        row_state = _new(problem, [*shape[:-1], columns], problem.arithmetic)
+        row_state = _new(problem, [*rows, columns], problem.arithmetic)
     return tuple.__new__(Results, (out, lse, row_state))  # half the time of Results(...)
 
 
@@ -126,10 +126,11 @@ def _new(
 ) -> Tensor:
     """In a packed call, tokens in no sequence keep `unowned`."""
     if not problem.tokens_first:
-        return problem.q.new_empty(*shape, dtype=dtype)
-    dim, sizes = problem.q.ndim - 3, list(shape)
-    sizes[dim], sizes[dim + 1] = sizes[dim + 1], sizes[dim]
-    new = problem.q.new_empty(sizes, dtype=dtype)
-    if problem.query_spans is not None:
-        new.fill_(unowned)
-    return new.transpose(dim, dim + 1).detach()  # a Function's output must not be a view
+        q = problem.q  # torch parses a call with no keyword much faster
+        return q.new_empty(*shape) if dtype in (None, q.dtype) else q.new_empty(*shape, dtype=dtype)
+    # With strides and not as a view, which a Function's output must not be.
+    heads, strides, step = problem.q.ndim - 3, [0] * len(shape), 1
+    for dim in (*range(len(shape) - 1, heads + 1, -1), heads, heads + 1, *range(heads - 1, -1, -1)):
+        strides[dim], step = step, step * shape[dim]
+    new = problem.q.new_empty_strided(shape, strides, dtype=dtype)
+    return new if problem.query_spans is None else new.fill_(unowned)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnhead_ext import _dropout
-from attnhead_ext.kernels import _masks, _outputs, _table
+from attnhead_ext.kernels import _families, _first_use, _masks, _outputs, _table
 from attnhead_ext.kernels._backend import Backend
 from attnhead_ext.kernels._outputs import (
     Backward,
@@ -16,7 +16,7 @@ from attnhead_ext.kernels._outputs import (
     QueryStatistics,
     Results,
 )
-from attnhead_ext.spec import HeadStats, Problem
+from attnhead_ext.spec import Append, HeadStats, Problem
 
 
 def forward(backend: Backend, problem: Problem, needs_lse: bool, trains: bool) -> Results:
@@ -24,16 +24,21 @@ def forward(backend: Backend, problem: Problem, needs_lse: bool, trains: bool) -
     if backend.cuda is None:
         problem.require_valid_values()
     if not problem.has_no_queries():
-        run = _table.choose(backend, problem, "training" if trains else "inference").forward
-        assert run is not None
-        run(
-            backend,
-            problem if problem.mask is None else _masks.with_readable_mask(problem),
-            results,
-        )
+        readable = problem if problem.mask is None else _masks.with_readable_mask(problem)
+        if trains or backend.infer is None or not backend.infer(readable, results):
+            run = _table.choose(backend, problem, "training" if trains else "inference").forward
+            assert run is not None
+            run(backend, readable, results)
+    if backend.is_provisional and results.row_state is not None:
+        _first_use.postpone_while_alive(results.row_state)
     if problem.dropout_p > 0:  # the kernels zero the dropped weights, but do not scale the others
         results.out.mul_(_dropout.factor(problem.dropout_p))
     return results
+
+
+def append(backend: Backend, given: Append) -> None:
+    backend.require_family(_families.APPEND)
+    backend.kernels.append(given)
 
 
 def statistics(

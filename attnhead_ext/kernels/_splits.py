@@ -5,14 +5,14 @@ from functools import lru_cache
 
 from attnhead_ext.kernels._backend import Backend
 
-FEWEST_KEYS_PER_SPLIT = 256
+_FEWEST_KEYS_PER_SPLIT = 256
 _MOST_SPLITS = 256
 
 
 def of_keys(backend: Backend, keys: int, tasks: int) -> int:
     """For `tasks` small tasks that each sum over all the keys."""
     filling = -(-backend.kernels.busy_tasks() // max(tasks, 1))
-    return max(min(keys // FEWEST_KEYS_PER_SPLIT, _MOST_SPLITS, filling), 1)
+    return max(min(keys // _FEWEST_KEYS_PER_SPLIT, _MOST_SPLITS, filling), 1)
 
 
 @lru_cache(maxsize=1024)

@@ -14,13 +14,13 @@ def product(backend: Backend, left: Tensor, right: Tensor, heads: int, scale: fl
     out = new_product(left, right, heads)
     if 0 in (left.numel(), right.numel(), heads):
         return out.zero_()
-    _require_usable(backend)
+    backend.require_family(_families.STAGES)
     backend.kernels.product(left, right, out, scale)
     return out
 
 
 def softmax(backend: Backend, scores: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
-    _require_usable(backend)
+    backend.require_family(_families.STAGES)
     pattern = scores.new_empty(scores.shape)
     mask = None if mask is None else _masks.readable(mask, scores)
     backend.kernels.softmax(scores, mask, pattern, causal)
@@ -28,13 +28,7 @@ def softmax(backend: Backend, scores: Tensor, mask: Tensor | None, causal: bool)
 
 
 def softmax_backward(backend: Backend, pattern: Tensor, grad: Tensor) -> Tensor:
-    _require_usable(backend)
+    backend.require_family(_families.STAGES)
     grad_scores = pattern.new_empty(pattern.shape)
     backend.kernels.softmax_backward(pattern, grad, grad_scores)
     return grad_scores
-
-
-def _require_usable(backend: Backend) -> None:
-    if _families.STAGES in backend.passed_over:
-        reason = backend.passed_over[_families.STAGES]
-        raise RuntimeError(f"this call needs the kernel family {_families.STAGES!r}, but {reason}")

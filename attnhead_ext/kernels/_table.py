@@ -1,6 +1,7 @@
 """Every kernel for attention and its statistics, fastest first, with what each one takes.
 
-A call goes to the first kernel of its device that does its job and does not refuse it.
+A call goes to the first kernel of its device that does its job and does not refuse it. For
+ordinary inference the binding makes the same choice by itself, in csrc/bindings/whole_calls.h.
 """
 
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from attnhead_ext.kernels import _blockwise, _cpu, _decode, _families, _tensor_cores
 from attnhead_ext.kernels._backend import Backend
+from attnhead_ext.kernels._build import extension, is_chunked, suits_tma
 from attnhead_ext.kernels._outputs import (
     Backward,
     Gradients,
@@ -24,7 +26,7 @@ from attnhead_ext.kernels._tensor_cores import Forward
 from attnhead_ext.spec import MAX_LENGTH, Problem
 
 MAX_FUSED_ROW_BYTES = 512  # as in csrc/cuda, which a test holds it to
-_MOST_DECODED_QUERIES = 8
+_MOST_DECODED_QUERIES = extension.most_decoded_queries
 
 # "training" is a forward pass that backward may follow. "key_mass" is statistics with that one.
 # In "shared_bias_backward", several scores add to each element of a bias's gradient.
@@ -38,7 +40,7 @@ Need = Callable[[Problem, Job], str | None]
 @dataclass(frozen=True, slots=True)
 class Kernel:
     name: str
-    family: str | None  # as which `attnhead check` passes or fails it; None for the CPU's
+    family: str | None  # as which the self-check passes or fails it; None for the CPU's
     needs: tuple[Need, ...] = ()
     forward: Forward | None = None
     backward: Callable[[Backend, Problem, Backward], Gradients] | None = None
@@ -69,10 +71,6 @@ def _few_queries(problem: Problem, job: Job) -> str | None:
     return f"it takes up to {_MOST_DECODED_QUERIES} queries, without dropout or packing"
 
 
-def _few_queries_or_pages(problem: Problem, job: Job) -> str | None:
-    return _few_queries(problem, job) if problem.page_table is None else None
-
-
 def _no_pages(problem: Problem, job: Job) -> str | None:
     return None if problem.page_table is None else "it takes no pages"
 
@@ -95,7 +93,7 @@ def _why_not_on_tensor_cores(q: Tensor, v: Tensor) -> str | None:
 
 
 def _16_bit(problem: Problem, job: Job) -> str | None:
-    return None if problem.q.element_size() == 2 else "it takes float16 and bfloat16"
+    return None if problem.k.element_size() == 2 else "it takes float16 and bfloat16"
 
 
 def _is_cache(problem: Problem, job: Job) -> bool:
@@ -104,15 +102,15 @@ def _is_cache(problem: Problem, job: Job) -> bool:
 
 
 def _cache_in_chunks(problem: Problem, job: Job) -> str | None:
-    if _is_cache(problem, job) and not all(map(_tensor_cores.is_chunked, (problem.k, problem.v))):
+    if _is_cache(problem, job) and not all(map(is_chunked, (problem.k, problem.v))):
         return "it would have to copy the cache, whose rows are not whole, aligned 16-byte chunks"
     return None
 
 
 def _tma_inputs(problem: Problem, job: Job) -> str | None:
-    if 0 in (*problem.k.shape[-2:], problem.v.shape[-1]):
+    if 0 in (problem.keys, problem.k.numel(), problem.v.numel()):
         return "TMA cannot address a tensor with no tokens or no dims"
-    if _is_cache(problem, job) and not all(map(_tensor_cores.suits_tma, (problem.k, problem.v))):
+    if _is_cache(problem, job) and not all(map(suits_tma, (problem.k, problem.v))):
         return "it would have to copy the cache, whose strides TMA cannot follow"
     return None
 
@@ -132,20 +130,20 @@ KERNELS = (
     Kernel(
         "sm80 decode",
         _families.SM80_DECODE,
-        (_few_queries_or_pages, *_ON_TENSOR_CORES),
+        (_few_queries, *_ON_TENSOR_CORES),
         forward=_tensor_cores.on_chunks(_decode.fused),
     ),
     Kernel(
         "sm90 fused",
         _families.SM90_FUSED,
-        (_no_pages, _16_bit, *_ON_TENSOR_CORES, _tma_inputs),
+        (_16_bit, *_ON_TENSOR_CORES, _tma_inputs),
         forward=_tensor_cores.hopper_forward,
         backward=partial(_tensor_cores.backward, on_hopper=True),
     ),
     Kernel(
         "sm80 fused",
         _families.SM80_FUSED,
-        (_no_pages, *_ON_TENSOR_CORES),
+        _ON_TENSOR_CORES,
         forward=_tensor_cores.forward,
         backward=_tensor_cores.backward,
     ),

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
-from attnhead_ext.kernels import _masks, _outputs
+from attnhead_ext.kernels import _outputs
 from attnhead_ext.kernels._backend import Backend
+from attnhead_ext.kernels._build import is_chunked, suits_tma
 from attnhead_ext.kernels._outputs import (
     Backward,
     Gradients,
@@ -38,13 +38,12 @@ def on_chunks(launch: Forward, for_tma: bool = False) -> Forward:
 
 @on_chunks
 def forward(backend: Backend, problem: Problem, results: Results) -> None:
-    backend.kernels.attention(problem, _masks.summary(backend, problem), results, None)
+    backend.kernels.attention(problem, results)
 
 
 def _hopper_forward(backend: Backend, problem: Problem, results: Results) -> None:
     assert backend.cuda is not None
-    summary = _masks.summary(backend, problem)
-    backend.cuda.hopper_attention(problem, summary, results, _tile_counter(problem))
+    backend.cuda.hopper_attention(problem, results)
 
 
 hopper_forward = on_chunks(_hopper_forward, for_tma=True)
@@ -59,13 +58,9 @@ def backward(
     workspace = new_workspace(backend, chunked, on_hopper)
     results = given.results._replace(out=_chunked(given.results.out))
     given = given._replace(results=results, grad_out=_chunked(given.grad_out, for_tma=on_hopper))
-    padded, summary = _outputs.new_gradients(chunked), _masks.summary(backend, problem)
-    if on_hopper:
-        cuda.hopper_attention_backward(
-            chunked, summary, given, padded, workspace, _tile_counter(problem)
-        )
-    else:
-        cuda.attention_backward(chunked, summary, given, padded, workspace, None)
+    padded = _outputs.new_gradients(chunked)
+    launch = cuda.hopper_attention_backward if on_hopper else cuda.attention_backward
+    launch(chunked, given, padded, workspace)
     if (q.shape, v.shape) == (problem.q.shape, problem.v.shape):
         return padded
     grads = _outputs.new_gradients(problem)
@@ -78,31 +73,12 @@ def statistics(
     backend: Backend, problem: Problem, per_query: QueryStatistics, per_key: KeyStatistic | None
 ) -> None:
     one_split = None if per_key is None else per_key.values.unsqueeze(-2)
-    takes_max, summary = per_key is not None and per_key.takes_max, _masks.summary(backend, problem)
-    chunked = _chunked_problem(problem)
-    backend.kernels.statistics(chunked, summary, per_query, one_split, takes_max, 1)
-
-
-def _tile_counter(problem: Problem) -> Tensor:
-    return problem.q.new_zeros((), dtype=torch.int32)
+    takes_max = per_key is not None and per_key.takes_max
+    backend.kernels.statistics(_chunked_problem(problem), per_query, one_split, takes_max, 1)
 
 
 def _chunk(tensor: Tensor) -> int:
     return _CHUNK_BYTES // tensor.element_size()
-
-
-def is_chunked(tensor: Tensor) -> bool:
-    """Whether its rows are whole, aligned chunks."""
-    *steps, along_row = tensor.stride()
-    chunk = _chunk(tensor)
-    aligned = tensor.data_ptr() % _CHUNK_BYTES == 0 and all(step % chunk == 0 for step in steps)
-    return aligned and along_row == 1 and tensor.shape[-1] % chunk == 0
-
-
-def suits_tma(tensor: Tensor) -> bool:
-    """TMA cannot repeat a row, and its strides have 40 bits."""
-    repeats_a_row = tensor.stride(-2) == 0 and tensor.shape[-2] > 1
-    return not repeats_a_row and max(tensor.stride()) * tensor.element_size() < 2**40
 
 
 def _chunked(tensor: Tensor, for_tma: bool = False) -> Tensor:

@@ -1,4 +1,4 @@
-"""What `attnhead check` found on a GPU, kept in the user's cache folder."""
+"""What the self-check found on a GPU, kept in the user's cache folder."""
 
 import ctypes
 import hashlib

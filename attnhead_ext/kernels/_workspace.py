@@ -23,10 +23,14 @@ class Workspace(NamedTuple):
     v_sums: Tensor | None
     head_splits: int
     key_splits: int
+    rounds: int
 
 
 def new_workspace(backend: Backend, problem: Problem, on_hopper: bool) -> Workspace:
-    """With deterministic algorithms on, each split adds to a copy of the sums that is its own."""
+    """With deterministic algorithms on, no two splits add to the same sums at once.
+
+    Each has a copy of its own, as far as dQ's copies fit. Beyond that, several take turns at one.
+    """
     cuda, q = backend.cuda, problem.q
     assert cuda is not None
     *batch, heads, queries, dim = q.shape
@@ -39,16 +43,18 @@ def new_workspace(backend: Backend, problem: Problem, on_hopper: bool) -> Worksp
 
     if problem.needs_fixed_order:
         head_splits = kv_copies = _splits.of_group(group, tasks, multiprocessors, False)
-        most = min(key_tiles, _MOST_FLOATS_IN_COPIES // (tasks * group * math.prod(per_query)))
-        key_splits = q_copies = _splits.of_key_tiles(most, tasks * head_splits, multiprocessors)
+        key_splits = _splits.of_key_tiles(key_tiles, tasks * head_splits, multiprocessors)
+        most_copies = max(_MOST_FLOATS_IN_COPIES // (tasks * group * math.prod(per_query)), 1)
+        rounds = -(-key_splits // most_copies)
+        q_copies = -(-key_splits // rounds)
     else:
         head_splits = _splits.of_group(group, tasks * key_tiles, multiprocessors, problem.causal)
-        key_splits, q_copies, kv_copies = 0, 1, 1
+        key_splits, rounds, q_copies, kv_copies = 0, 1, 1, 1
 
     k_sums = v_sums = None
-    if head_splits > 1:
+    if head_splits > 1 or rounds > 1:
         shape = (2, *batch, kv_heads * kv_copies, *per_key)
         k_sums, v_sums = q.new_zeros(shape, dtype=torch.float32)
     row_terms = q.new_empty((*batch, heads, queries, _ROW_TERMS), dtype=torch.float32)
     q_sums = q.new_zeros((*batch, heads * q_copies, *per_query), dtype=torch.float32)
-    return Workspace(row_terms, q_sums, k_sums, v_sums, head_splits, key_splits)
+    return Workspace(row_terms, q_sums, k_sums, v_sums, head_splits, key_splits, rounds)

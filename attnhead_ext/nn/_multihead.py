@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from attnhead_ext import _dropout, autograd, spec
+from attnhead_ext.compat import torch_internals
 from attnhead_ext.functional import checked_inputs, observed
 from attnhead_ext.nn import _torch_arguments
 from attnhead_ext.nn._head import AttentionHead
@@ -18,7 +19,7 @@ from attnhead_ext.spec import Problem
 KEPT_HEADS = "kept_heads"  # in the state_dict of a pruned module
 
 
-class MultiheadAttention(autograd.torch_internals.WithOwnState, nn.MultiheadAttention):
+class MultiheadAttention(torch_internals.WithOwnState, nn.MultiheadAttention):
     """Takes torch's arguments and state_dict. A head keeps its number when others are pruned."""
 
     gates: nn.Parameter | None

@@ -3,6 +3,7 @@
 Private. The names here are for the other packages of attnhead_ext.
 """
 
+from attnhead_ext.spec._append import WRITTEN_FIELDS, Append, SymInt
 from attnhead_ext.spec._groups import (
     MAX_UNEVEN_HEADS,
     group_ends,
@@ -37,10 +38,11 @@ from attnhead_ext.spec._options import (
     checked_scale,
     checked_spans,
 )
-from attnhead_ext.spec._pages import PAGE_STEP, Pages, checked_pages, read_pages, without_pages
+from attnhead_ext.spec._pages import PAGE_STEP, checked_pages, read_pages, without_pages
 from attnhead_ext.spec._problem import (
     DIFFERENTIABLE_FIELDS,
     Options,
+    Pages,
     Problem,
     SequenceOptions,
     describe,
@@ -93,6 +95,8 @@ __all__ = [
     "PAGE_STEP",
     "SHOWN",
     "STATISTICS",
+    "WRITTEN_FIELDS",
+    "Append",
     "HeadStats",
     "HeadStatsWithKeyMax",
     "Options",
@@ -101,6 +105,7 @@ __all__ = [
     "Runs",
     "SequenceOptions",
     "SparseMask",
+    "SymInt",
     "Window",
     "arithmetic_dtype",
     "both_masks",

@@ -1,13 +1,11 @@
 """K and V in pages: checking them, and reading them out as dense tensors."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from attnhead_ext.spec._inputs import require_head_dim
 from attnhead_ext.spec._options import checked_integers
-from attnhead_ext.spec._problem import Problem
+from attnhead_ext.spec._problem import Pages, Problem
 from attnhead_ext.spec._require import (
     MAX_LENGTH,
     require_same_device,
@@ -19,24 +17,13 @@ from attnhead_ext.spec._subclasses import value_of
 PAGE_STEP = 16  # a page holds a multiple of this many tokens, as in csrc/common/params.h
 
 
-class Pages(NamedTuple):
-    """The fields of a Problem that say where K and V lie."""
+def checked_pages(q: Tensor, given: Pages, step: int = PAGE_STEP) -> Pages:
+    """From the arguments of `attention_paged`, in either layout.
 
-    k: Tensor
-    v: Tensor
-    page_table: Tensor
-    kv_lengths: Tensor
-    k_scales: Tensor | None
-    v_scales: Tensor | None
-
-    def put_in(self, problem: Problem) -> Problem:
-        return problem._replace(**self._asdict())
-
-
-def checked_pages(q: Tensor, given: Pages) -> Pages:
-    """From the arguments of `attention_paged`, in either layout."""
-    k, k_scales = _checked_pool("k", given.k, given.k_scales, q)
-    v, v_scales = _checked_pool("v", given.v, given.v_scales, q)
+    A page holds a multiple of `step` tokens, which may be 1 where each sequence has one page.
+    """
+    k, k_scales = _checked_pool("k", given.k, given.k_scales, q, step)
+    v, v_scales = _checked_pool("v", given.v, given.v_scales, q, step)
     if v.dtype != k.dtype:
         raise TypeError(f"v_pages has dtype {v.dtype}, but k_pages has {k.dtype}")
     require_shape("v_pages", v, "the pages of k_pages", (*k.shape[:-1], v.shape[-1]))
@@ -64,7 +51,7 @@ def checked_pages(q: Tensor, given: Pages) -> Pages:
 
 
 def _checked_pool(
-    letter: str, pages: Tensor, scales: Tensor | None, q: Tensor
+    letter: str, pages: Tensor, scales: Tensor | None, q: Tensor, step: int
 ) -> tuple[Tensor, Tensor | None]:
     name, scales_name = f"{letter}_pages", f"{letter}_scales"
     pages = value_of(name, pages)
@@ -74,8 +61,8 @@ def _checked_pool(
             f"{name} has shape {list(pages.shape)}, and must be [pages, kv heads, page size, dim] "
             "or [pages, page size, dim]"
         )
-    if (size := pages.shape[-2]) == 0 or size % PAGE_STEP != 0:
-        raise ValueError(f"{name} has {size} tokens a page, and needs a multiple of {PAGE_STEP}")
+    if (size := pages.shape[-2]) == 0 or size % step != 0:
+        raise ValueError(f"{name} has {size} tokens a page, and needs a multiple of {step}")
     require_head_dim(name, pages.shape[-1])
     if pages.dtype not in (q.dtype, torch.int8):
         raise TypeError(f"{name} has dtype {pages.dtype}, and must have q's {q.dtype}, or int8")

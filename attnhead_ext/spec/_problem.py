@@ -6,6 +6,7 @@ from typing import NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from attnhead_ext import _dropout
 from attnhead_ext.spec import _options
@@ -32,6 +33,17 @@ class Options(SequenceOptions, total=False):
     kv_lengths: Tensor | None
 
 
+class Pages(NamedTuple):
+    """The fields of a Problem that say where K and V lie."""
+
+    k: Tensor
+    v: Tensor
+    page_table: Tensor
+    kv_lengths: Tensor
+    k_scales: Tensor | None
+    v_scales: Tensor | None
+
+
 class Problem(NamedTuple):
     """The operators' schemas are made from these fields, and the bindings read them by name.
 
@@ -44,7 +56,8 @@ class Problem(NamedTuple):
     q: Tensor  # [*batch, heads, queries, dim]
     k: Tensor  # [*batch, kv heads, keys, dim]
     v: Tensor  # [*batch, kv heads, keys, value dim]
-    mask: Tensor | None  # broadcasts to [*batch, heads, queries, keys]
+    # Broadcasts to [*batch, heads, queries, keys]. Over pages it may end after the longest length.
+    mask: Tensor | None
     sinks: Tensor | None  # [*batch, heads]
     slopes: Tensor | None  # [*batch, heads]
     windows: Tensor | None  # [*batch, heads, 2]; takes the place of `left` and `right`
@@ -107,8 +120,9 @@ class Problem(NamedTuple):
         return self.q.numel() == 0 and 0 in self.q.shape[:-1]
 
     def tensors(self) -> tuple[Tensor | None, ...]:
-        # torch.compile cannot trace an itemgetter.
-        return tuple([getattr(self, name) for name in _TENSOR_FIELDS])
+        if is_dynamo_compiling():  # which cannot trace an itemgetter
+            return tuple([getattr(self, name) for name in _TENSOR_FIELDS])
+        return _get_tensors(self)  # type: ignore[no-any-return]
 
     def differentiable(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
         """Those of DIFFERENTIABLE_FIELDS."""
@@ -176,6 +190,7 @@ _TENSOR_FIELDS = [
     x for x, kind in Problem.__annotations__.items() if kind in (Tensor, Tensor | None)
 ]
 _NUMBER_FIELDS = [name for name in Problem._fields if name not in _TENSOR_FIELDS]
+_get_tensors = itemgetter(*map(Problem._fields.index, _TENSOR_FIELDS))
 _get_numbers = itemgetter(*map(Problem._fields.index, _NUMBER_FIELDS))
 _in_field_order = itemgetter(*map((_TENSOR_FIELDS + _NUMBER_FIELDS).index, Problem._fields))
 
@@ -199,6 +214,7 @@ def describe(
     from_start: bool = False,
     tokens_first: bool = False,
     group_ends: int = 0,
+    pages: Pages | None = None,
 ) -> Problem:
     """Checks the options, and draws dropout's seeds. The caller has checked the other tensors."""
     if causal is not True and causal is not False:
@@ -217,7 +233,9 @@ def describe(
     if dropout_p:
         batch = q.shape[:-3] if query_spans is None else query_spans.shape[:1]
         seeds = _dropout.draw_seeds((*batch, q.shape[-3]), q.device)
-    page_table = k_scales = v_scales = None  # see Pages.put_in
+    page_table = k_scales = v_scales = None
+    if pages is not None:
+        k, v, page_table, kv_lengths, k_scales, v_scales = pages
     mask_cells, mask_bits, deterministic = None, None, False
     if type(mask) is SparseMask:
         (mask_cells, mask_bits), mask = tensors_of(mask, q.ndim), None

@@ -11,6 +11,8 @@ MAX_HEAD_DIM = 1024
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
+_NUMBERS = (float, int, Real)  # the abstract class is slow to ask, so it goes last
+
 Named = tuple[str, Tensor]
 
 
@@ -34,7 +36,7 @@ def require_flag(name: str, value: object) -> None:
 
 
 def require_number(name: str, value: object) -> None:
-    if not isinstance(value, float | int | Real):
+    if not isinstance(value, _NUMBERS):
         raise TypeError(f"{name} is a {type(value).__name__}, and must be a number")
 
 

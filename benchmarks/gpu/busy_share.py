@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -34,17 +35,23 @@ class Call:
     kv_heads: int
     tokens: int
     dim: int
+    deterministic: bool = False
 
     def __str__(self) -> str:
         sizes = f"{self.batch}, {self.heads} / {self.kv_heads}, {self.tokens}, {self.dim}"
-        return f"{str(self.dtype).removeprefix('torch.')}: {sizes}"
+        order = ", deterministic" * self.deterministic
+        return f"{str(self.dtype).removeprefix('torch.')}: {sizes}{order}"
 
     def run(self) -> None:
         q, k = (
             torch.empty(self.batch, heads, self.tokens, self.dim, dtype=self.dtype)
             for heads in (self.heads, self.kv_heads)
         )
-        value_and_gradients(partial(ah.attention, causal=True), [q, k, k], q)
+        attend = partial(
+            ah.flash_attn.flash_attn_func, causal=True, deterministic=self.deterministic
+        )
+        q, k = q.transpose(1, 2), k.transpose(1, 2)
+        value_and_gradients(attend, [q, k, k], q)
 
     def launches(self, architecture: int, multiprocessors: int | None) -> list[Launch]:
         """Forward's and backward's."""
@@ -55,27 +62,32 @@ class Call:
         ):
             self.run()
         found = []
-        for launch in launched:
-            if (name := short_name(launch.kernel)).endswith(("_forward", "_backward")):
-                steps = emulator.load().TaskSteps(launch.parameters)
-                share = busy_share(steps.tasks, launch.multiprocessors)
-                found.append(
-                    Launch(name, (steps.tile_queries, steps.tile_keys), steps.tasks, share)
-                )
+        for name, own in groupby(launched, key=lambda launch: short_name(launch.kernel)):
+            if name.endswith(("_forward", "_backward")):
+                launches = list(own)
+                rounds = [emulator.load().TaskSteps(launch.parameters) for launch in launches]
+                share = busy_share([x.tasks for x in rounds], launches[0].multiprocessors)
+                tile = (rounds[0].tile_queries, rounds[0].tile_keys)
+                found.append(Launch(name, tile, [task for x in rounds for task in x.tasks], share))
         return found
 
 
 CALLS = [Call(x.dtype, batch, *x[1:]) for x in MODEL_SHAPES for batch in (1, 4)]
+# So long that dQ's sums have room for only one copy, or a few.
+CALLS += [Call(torch.bfloat16, 1, *x, 32768, 128, True) for x in ((32, 8), (4, 1))]
 
 
-def busy_share(tasks: Iterable[Sequence[int]], multiprocessors: int) -> float:
+def busy_share(launches: Iterable[Iterable[Sequence[int]]], multiprocessors: int) -> float:
     """The tiles' iterations, over multiprocessors x finishing time.
 
     Each task goes to the multiprocessor that is free first, which runs one at a time. Setting up a
-    tile takes as long as one more iteration, and is no work.
+    tile takes as long as one more iteration, and is no work. A launch waits for the one before.
     """
-    free_at, work = [0] * multiprocessors, 0
-    for tiles in tasks:
-        heapq.heapreplace(free_at, free_at[0] + sum(tiles) + len(tiles))
-        work += sum(tiles)
-    return work / (multiprocessors * max(free_at))
+    end = work = 0
+    for tasks in launches:
+        free_at = [end] * multiprocessors
+        for tiles in tasks:
+            heapq.heapreplace(free_at, free_at[0] + sum(tiles) + len(tiles))
+            work += sum(tiles)
+        end = max(free_at)
+    return work / (multiprocessors * end)

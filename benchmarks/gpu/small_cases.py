@@ -5,14 +5,14 @@ import argparse
 import torch
 
 from attnhead_ext import kernels
-from attnhead_ext.cli._check import cases, launches
 from attnhead_ext.kernels import families
+from attnhead_ext.selfcheck import cases, suites
 
 FAMILIES = {
+    "hopper": (families.SM90_FUSED,),
     "fused": families.SM80_FAMILIES,
     "staged": (families.STAGES,),
-    "blockwise": (families.BLOCKWISE,),
-    "hopper": (families.SM90_FUSED,),
+    "blockwise": (families.BLOCKWISE, families.APPEND),
 }
 
 
@@ -20,13 +20,12 @@ def check(group: str, device: str) -> int:
     """Returns how many cases matched. Streams and graphs launch no other kernels."""
     count = 0
     for family in FAMILIES[group]:
-        for case in cases.cases_of(family):
-            if case.launch in (launches.at_once, launches.in_deterministic_mode):
-                with kernels.only_family(family):
-                    errors = case.run(torch.device(device), cases.SMALL)()
-                if not errors.passed:
-                    raise SystemExit(f"wrong result for {family}, {case}: {errors}")
-                count += 1
+        for case in suites.cases_of(family, is_quick=True):
+            with kernels.only_family(family):
+                errors = case.run(torch.device(device), cases.SMALL)()
+            if not errors.passed:
+                raise SystemExit(f"wrong result for {family}, {case}: {errors}")
+            count += 1
     return count
 
 

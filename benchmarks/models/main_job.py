@@ -1,7 +1,7 @@
 """GPT-2 and a Llama with grouped heads train and generate in bfloat16, and match eager attention.
 
 The weights are random, so this needs no network. The kernels are those that this GPU gets by
-default: run `attnhead check` first.
+default, and with no verdict on it the first call checks it.
 """
 
 import argparse
@@ -95,7 +95,9 @@ def main(arguments: list[str] | None = None) -> int:
         found = errors(model.to(device), torch.tensor(list(TEXT.encode())))
         print(model.config.model_type, *(f"{name}: {x:.2f}" for name, x in found.items()), sep="  ")
         passed &= matches(found)
-    print("both match eager attention" if passed else "WRONG: over twice eager attention's error")
+    probe = torch.zeros(1, 1, 64, 64, dtype=torch.bfloat16, device=device)
+    matched = f"both match eager attention, on {ah.explain(probe, probe, probe).forward}"
+    print(matched if passed else "WRONG: over twice eager attention's error")
     return 0 if passed else 1
 
 

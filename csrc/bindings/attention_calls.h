@@ -15,34 +15,34 @@ inline void read_results(Call& call, AttentionParams& p, Fields results) {
       .require_dtype({arithmetic_dtype(p.q.dtype)});
 }
 
-inline void read_tile_counter(Call& call, AttentionParams& p, Handle tile_counter) {
-  call.optional({"tile_counter", tile_counter}, p.tile_counter, Dims::kNone)
-      .require_dtype({DType::kInt32});
-}
-
-template <typename Backend, typename Params = AttentionParams>
-void attention(const Backend& backend, Handle problem, Handle mask_summary, Handle results,
-               Handle tile_counter) {
-  ProblemCall<Backend, Params> call(backend, problem, mask_summary);
+template <typename Backend>
+void attention(const Backend& backend, Handle problem, Handle results) {
+  ProblemCall<Backend, AttentionParams> call(backend, problem);
   read_results(call, call.p, Fields(results));
-  read_tile_counter(call, call.p, tile_counter);
+  call.summarize_mask();
   call.launch();
 }
 
-template <typename Backend, typename Params = DecodeParams>
-void decode(const Backend& backend, Handle problem, Handle mask_summary, Handle results,
-            Handle partial_results) {
-  ProblemCall<Backend, Params> call(backend, problem, mask_summary);
-  DecodeParams& p = call.p;
-  read_results(call, p, Fields(results));
-  const Argument partials = call.optional({"partials", partial_results}, p.partials);
-  p.splits = p.partials.present() ? p.partials.rows / p.q.rows : 1;
-  partials.require_shape(p.q.heads, p.q.rows * p.splits, p.v.columns + 2)
-      .require_dtype({arithmetic_dtype(p.q.dtype)});
-  const bool fits = 0 < p.splits && p.splits <= 1024 && int64_t{p.q.heads} * p.q.rows <= kMaxLength;
-  partials.require(fits && !p.seeds.present() && !p.query_spans.present(),
-                   "have 1 to 1024 splits of at most 2^29 rows, without dropout or packing");
+template <typename Backend>
+void launch_decoding(ProblemCall<Backend, DecodeParams>& call) {
+  // On tensor cores, decoding reads a key mask itself.
+  if (Backend::kIsHost || !call.p.has_key_mask) call.summarize_mask();
+  call.split_keys();
   call.launch();
+}
+
+inline void require_decodable(const Problem& p) {
+  if (int64_t{p.q.heads} * p.q.rows > kMaxLength || p.seeds.present() || p.query_spans.present()) {
+    throw std::invalid_argument("decoding takes at most 2^29 rows, without dropout or packing");
+  }
+}
+
+template <typename Backend>
+void decode(const Backend& backend, Handle problem, Handle results) {
+  ProblemCall<Backend, DecodeParams> call(backend, problem);
+  read_results(call, call.p, Fields(results));
+  require_decodable(call.p);
+  launch_decoding(call);
 }
 
 inline void read_statistics(Call& call, Statistics& p, const Tensor& q, Fields per_query) {
@@ -61,9 +61,9 @@ inline void read_statistics(Call& call, Statistics& p, const Tensor& q, Fields p
 }
 
 template <typename Backend>
-void statistics(const Backend& backend, Handle problem, Handle mask_summary, Handle per_query,
-                Handle per_key, bool takes_max, int splits) {
-  ProblemCall<Backend, StatisticsParams> call(backend, problem, mask_summary);
+void statistics(const Backend& backend, Handle problem, Handle per_query, Handle per_key,
+                bool takes_max, int splits) {
+  ProblemCall<Backend, StatisticsParams> call(backend, problem);
   StatisticsParams& p = call.p;
   read_statistics(call, p, p.q, Fields(per_query));
   require_dense_and_even(p);
@@ -72,6 +72,7 @@ void statistics(const Backend& backend, Handle problem, Handle mask_summary, Han
       .require_shape(p.q.heads, splits, p.k.rows)
       .require_dtype({arithmetic_dtype(p.q.dtype)})
       .require(0 < splits && splits <= 1024, "have 1 to 1024 splits");
+  call.summarize_mask();
   call.launch();
 }
 
@@ -81,15 +82,14 @@ inline void read_workspace(Call& call, Workspace& workspace, Fields given) {
   call.required(given["q_sums"], workspace.q_sums);
   call.optional(given["k_sums"], workspace.k_sums);
   call.optional(given["v_sums"], workspace.v_sums);
-  workspace.splits = {given["head_splits"].value.cast<int>(),
-                      given["key_splits"].value.cast<int>()};
+  workspace.splits = {given["head_splits"].value.cast<int>(), given["key_splits"].value.cast<int>(),
+                      given["rounds"].value.cast<int>()};
 }
 
-template <typename Backend, typename Params = AttentionBackwardParams>
-void attention_backward(const Backend& backend, Handle problem, Handle mask_summary,
-                        Handle backward, Handle gradients, Handle workspace, Handle tile_counter) {
-  ProblemCall<Backend, Params> call(backend, problem, mask_summary);
-  Params& p = call.p;
+template <typename Backend>
+void read_backward(ProblemCall<Backend, AttentionBackwardParams>& call, Handle backward,
+                   Handle gradients, Handle workspace) {
+  AttentionBackwardParams& p = call.p;
   require_dense_and_even(p);
   const Fields given(backward), written(gradients);
   read_results(call, p, Fields(given["results"].value));
@@ -104,7 +104,14 @@ void attention_backward(const Backend& backend, Handle problem, Handle mask_summ
   call.like(written["grad_k"], p.grad_k, p.k, dtype);
   call.like(written["grad_v"], p.grad_v, p.v, dtype);
   if (!workspace.is_none()) read_workspace(call, p.workspace, Fields(workspace));
-  read_tile_counter(call, p, tile_counter);
+  call.summarize_mask(/*runs_down=*/true);
+}
+
+template <typename Backend>
+void attention_backward(const Backend& backend, Handle problem, Handle backward, Handle gradients,
+                        Handle workspace) {
+  ProblemCall<Backend, AttentionBackwardParams> call(backend, problem);
+  read_backward(call, backward, gradients, workspace);
   call.launch();
 }
 

@@ -10,21 +10,77 @@ bool runs_on(const cuda::Backend& backend, DLDevice device) {
   return device.device_type == kDLCUDA && device.device_id == backend.device();
 }
 
+namespace {
+
+// For a GPU on which the sm80 kernels may run, and with `PrefersHopper` Hopper's too.
+template <bool PrefersHopper>
+struct Route {
+  using Backend = cuda::Backend;
+
+  static bool takes(const WholeCall<Route>& call) {
+    const Problem& p = call.p;
+    for (const Argument* x : {&call.inputs.q, &call.inputs.k, &call.inputs.v}) {
+      if (!is_chunked(x->source()) || !suits_tma(x->source()) || is_empty(x->tensor)) return false;
+    }
+    const int64_t page_strides = p.k.pages.stride | p.v.pages.stride;
+    return call.backend.can_fuse(p) && page_strides % 16 == 0 && page_strides >> 40 == 0;
+  }
+
+  static void launch_fused(WholeCall<Route>& call) {
+    if (!PrefersHopper || !is_16_bit(call.p.k.dtype))
+      return call.template launch<AttentionParams>();
+    call.count_tiles();
+    call.template launch<cuda::OnHopper<AttentionParams>>();
+  }
+};
+
+void hopper_attention(const cuda::Backend& backend, Handle problem, Handle results) {
+  ProblemCall<cuda::Backend, AttentionParams> call(backend, problem);
+  read_results(call, call.p, Fields(results));
+  call.summarize_mask();
+  call.count_tiles();
+  call.launch<cuda::OnHopper<AttentionParams>>();
+}
+
+void hopper_attention_backward(const cuda::Backend& backend, Handle problem, Handle backward,
+                               Handle gradients, Handle workspace) {
+  ProblemCall<cuda::Backend, AttentionBackwardParams> call(backend, problem);
+  read_backward(call, backward, gradients, workspace);
+  call.count_tiles();
+  call.launch<cuda::OnHopper<AttentionBackwardParams>>();
+}
+
+void decode_rows(const cuda::Backend& backend, Handle problem, Handle results) {
+  ProblemCall<cuda::Backend, DecodeParams> call(backend, problem);
+  read_results(call, call.p, Fields(results));
+  require_decodable(call.p);
+  call.summarize_mask();
+  call.split_keys();
+  call.launch<cuda::WithoutTensorCores<DecodeParams>>();
+}
+
+// For the staged kernels, whose blocks of queries share it.
+pybind11::object mask_summary(const cuda::Backend& backend, Handle problem) {
+  ProblemCall<cuda::Backend, Problem> call(backend, problem);
+  return pybind11::reinterpret_borrow<pybind11::object>(call.summarize_mask());
+}
+
+}  // namespace
+
 void bind_cuda(pybind11::module_& module) {
-  auto cuda_class = bind_backend<cuda::Backend>(module, "Cuda");
+  auto cuda_class = bind_backend<Route<false>>(module, "Cuda");
   pybind11::enum_<LiveCells>(cuda_class, "LiveCells", pybind11::module_local())
       .value("of_out", LiveCells::kOfOut)
       .value("of_left", LiveCells::kOfLeft)
       .value("of_left_transposed", LiveCells::kOfLeftTransposed);
   cuda_class.def(pybind11::init<int, uintptr_t>())
-      .def("summarize_mask",
-           [](const cuda::Backend& backend, Handle mask, Handle summary) {
-             summarize(backend, describe(mask), describe(summary));
-           })
-      .def("hopper_attention", &attention<cuda::Backend, cuda::OnHopper<AttentionParams>>)
-      .def("hopper_attention_backward",
-           &attention_backward<cuda::Backend, cuda::OnHopper<AttentionBackwardParams>>)
-      .def("decode_rows", &decode<cuda::Backend, cuda::WithoutTensorCores<DecodeParams>>)
+      .def("hopper_attend", &attend<Route<true>>)
+      .def("hopper_infer", &infer<Route<true>>)
+      .def("hopper_step", &step<Route<true>>)
+      .def("hopper_attention", &hopper_attention)
+      .def("hopper_attention_backward", &hopper_attention_backward)
+      .def("decode_rows", &decode_rows)
+      .def("mask_summary", &mask_summary)
       .def("live_product", &live_product)
       .def("find_live_cells", &find_live_cells)
       .def("block_weights", &block_weights)

@@ -1,5 +1,5 @@
 // What every binding does: collect and check its tensors, and then run a back end on them.
-// Python allocates every output and workspace.
+// On a GPU all memory is torch's, so that its allocator and its graphs know of it.
 #pragma once
 
 #include "bindings/batches.h"
@@ -61,13 +61,21 @@ class Call {
         .require_dtype({DType::kBool, per_query.dtype, DType::kFloat32});
   }
 
-  template <typename Backend, typename Params>
+  // Runs the kernel for `As`, which is `params` itself or can be made from it.
+  template <typename As = void, typename Backend, typename Params>
   void launch(const Backend& backend, const Params& params) const {
     for (const Argument& argument : arguments_) {
-      argument.require(runs_on(backend, argument.device()), "be on the back end's device");
+      argument.require(runs_on(backend, argument.source().device), "be on the back end's device");
     }
+    backend.make_current();
     const pybind11::gil_scoped_release unlocked;
-    for_each_batch_slice(arguments_, [&] { backend.run(params); });
+    for_each_batch_slice(arguments_, [&] {
+      if constexpr (std::is_void_v<As>) {
+        backend.run(params);
+      } else {
+        backend.run(As{params});
+      }
+    });
   }
 
  private:

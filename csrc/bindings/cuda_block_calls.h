@@ -32,10 +32,12 @@ struct BlockCall : ProblemCall<cuda::Backend, Params> {
   const Range queries;
 
   BlockCall(const cuda::Backend& backend, Fields block)
-      : ProblemCall<cuda::Backend, Params>(backend, block["problem"].value,
-                                           block["mask_summary"].value),
+      : ProblemCall<cuda::Backend, Params>(backend, block["problem"].value),
         queries{block["first_query"].value.cast<int>(), block["end_query"].value.cast<int>()} {
     require_dense_and_even(p);
+    const Handle summary = block["mask_summary"].value;
+    const DLTensor cells = summary.is_none() ? DLTensor{} : describe(summary);
+    this->use_summary(summary.is_none() ? nullptr : &cells);
     p.first_query = queries.begin;
     const Argument live = read_live(*this, block["live"], p.live, queries.size(), p.k.rows);
     live.require_heads_dividing(p.q.heads);

@@ -38,17 +38,25 @@ static const DLPackExchangeAPI& exchange_table(Handle type) {
 }
 
 DLTensor describe(Handle source) {
-  if (PyCapsule_CheckExact(source.ptr())) {
-    const void* managed = PyCapsule_GetPointer(source.ptr(), "dltensor");
-    if (!managed) throw pybind11::error_already_set();
-    return static_cast<const DLManagedTensor*>(managed)->dl_tensor;
-  }
   DLTensor tensor;
   const DLPackExchangeAPI& table = exchange_table(pybind11::type::handle_of(source));
   if (table.dltensor_from_py_object_no_sync(source.ptr(), &tensor) != 0) {
     throw pybind11::error_already_set();
   }
   return tensor;
+}
+
+bool is_chunked(const DLTensor& x) {
+  const int64_t size = x.dtype.bits / 8, last = x.ndim - 1;
+  int64_t offsets = (reinterpret_cast<uintptr_t>(x.data) + x.byte_offset) | x.shape[last] * size;
+  for (int dim = 0; dim < last; ++dim) offsets |= x.strides[dim] * size;
+  return offsets % 16 == 0 && x.strides[last] == 1;
+}
+
+bool suits_tma(const DLTensor& x) {
+  const bool repeats_a_row = x.strides[x.ndim - 2] == 0 && x.shape[x.ndim - 2] > 1;
+  const int64_t longest = *std::max_element(x.strides, x.strides + x.ndim);
+  return !repeats_a_row && longest * (x.dtype.bits / 8) >> 40 == 0;
 }
 
 Argument::Argument(const char* name, const DLTensor* source, Tensor& tensor, Dims dims)
@@ -89,6 +97,12 @@ int64_t Argument::stride(int dim) const {
 
 int64_t Argument::batch_size(int dim) const {
   return dim < batch_dims_ ? source_.shape[batch_dims_ - 1 - dim] : 1;
+}
+
+int64_t Argument::batch_count() const {
+  int64_t count = 1;
+  for (int dim = 0; dim < batch_dims_; ++dim) count *= batch_size(dim);
+  return count;
 }
 
 int64_t Argument::batch_stride(int dim) const {

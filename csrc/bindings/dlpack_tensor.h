@@ -11,10 +11,15 @@
 
 namespace attnhead::bindings {
 
-// Of a torch tensor or a DLPack capsule, which must outlive the result.
+// Of a torch tensor, which must outlive the result.
 DLTensor describe(Handle source);
 
 DType dtype_of(DLDataType type);  // kAbsent if the kernels do not know it
+
+// Whether its rows are whole, aligned 16-byte chunks, as the tensor-core kernels read them.
+bool is_chunked(const DLTensor& x);
+// TMA cannot repeat a row, and its strides have 40 bits.
+bool suits_tma(const DLTensor& x);
 
 // Which dimensions follow an argument's batch dimensions. The others have a size of 1.
 enum class Dims { kMatrices, kHeadsAndRows, kHeads, kRows, kNone };
@@ -38,7 +43,9 @@ class Argument {
   int64_t batch_size(int dim) const;
   int64_t batch_stride(int dim) const;  // in bytes
 
-  DLDevice device() const { return source_.device; }
+  int64_t batch_count() const;
+
+  const DLTensor& source() const { return source_; }
 
   Tensor& tensor;
 

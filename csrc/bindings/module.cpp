@@ -12,11 +12,14 @@ PYBIND11_MODULE(_C, module) {
   module.attr("build_record") = kBuildRecord;
   module.attr("max_length") = attnhead::kMaxLength;
   module.attr("max_head_dim") = attnhead::kMaxHeadDim;
-  module.attr("mask_cell") = pybind11::make_tuple(attnhead::kCellQueries, attnhead::kCellKeys);
-  module.def("are_canonical", &attnhead::bindings::are_canonical);
-  module.def("survey", &attnhead::bindings::survey);
-  attnhead::bindings::bind_cpu(module);
+  module.attr("most_decoded_queries") = attnhead::kMostDecodedQueries;
+  using namespace attnhead::bindings;
+  module.def("are_canonical", &are_canonical);
+  module.def("survey", &survey);
+  module.def("is_chunked", [](Handle tensor) { return is_chunked(describe(tensor)); });
+  module.def("suits_tma", [](Handle tensor) { return suits_tma(describe(tensor)); });
+  bind_cpu(module);
 #ifdef ATTNHEAD_WITH_CUDA
-  attnhead::bindings::bind_cuda(module);
+  bind_cuda(module);
 #endif
 }

@@ -26,21 +26,25 @@ Pool read_pool(Call& call, Named source, Tensor& tensor, Dims dims) {
   return {call.add(source.name, &page, tensor, dims), count, stride};
 }
 
-Argument read_kv(Call& call, const Tensor& q, Named source, Named scales, Named table,
-                 KvTensor& kv) {
+}  // namespace
+
+Argument read_kv(Call& call, DType dtype, Named source, Named scales, Named table, KvTensor& kv,
+                 Dims dims) {
   Pages& pages = kv.pages;
   const Argument entries = call.required(table, pages.table, Dims::kHeadsAndRows)
                                .require_dtype({DType::kInt32, DType::kInt64});
-  const Pool pool = read_pool(call, source, kv, Dims::kMatrices);
+  const Pool pool = read_pool(call, source, kv, dims);
   const int heads = std::max(kv.heads, pages.table.heads);
   entries.broadcast_to(heads, pages.table.rows);
   pool.first_page.broadcast_to(heads, kv.rows, kv.columns)
-      .require_dtype({scales.value.is_none() ? q.dtype : DType::kInt8})
-      .require(kv.rows > 0 && kv.rows % kPageStep == 0 && pool.count <= INT_MAX,
-               "be under 2^31 pages, each a multiple of 16 tokens");
+      .require_dtype({scales.value.is_none() ? dtype : DType::kInt8})
+      .require(kv.rows > 0 && (kv.rows % kPageStep == 0 || pages.table.rows == 1) &&
+                   pool.count <= INT_MAX,
+               "be under 2^31 pages, each a multiple of 16 tokens or a whole sequence");
   entries.require(int64_t{pages.table.rows} * kv.rows <= kMaxLength, "cover at most 2^29 keys");
   pages.count = pool.count, pages.size = kv.rows, pages.stride = pool.stride;
   kv.rows = pages.table.rows * pages.size;
+  if (pool.count == 0) kv.rows = 0;
   if (scales.value.is_none()) return pool.first_page;
 
   const Pool of_scales = read_pool(call, scales, pages.scales, Dims::kHeadsAndRows);
@@ -51,16 +55,13 @@ Argument read_kv(Call& call, const Tensor& q, Named source, Named scales, Named 
   return pool.first_page;
 }
 
-}  // namespace
-
 KvArguments read_pages(Call& call, Problem& p, Fields problem) {
   const Named table = problem["page_table"];
-  const Argument k = read_kv(call, p.q, problem["k"], problem["k_scales"], table, p.k);
-  const Argument v = read_kv(call, p.q, problem["v"], problem["v_scales"], table, p.v);
+  const Argument k = read_kv(call, p.q.dtype, problem["k"], problem["k_scales"], table, p.k);
+  const Argument v = read_kv(call, p.q.dtype, problem["v"], problem["v_scales"], table, p.v);
   call.required(problem["kv_lengths"], p.kv_lengths, Dims::kHeads)
       .broadcast_to(p.k.heads, 1)
       .require_dtype({DType::kInt32, DType::kInt64});
-  if (p.k.pages.count == 0 || p.v.pages.count == 0) p.k.rows = p.v.rows = 0;
   return {k, v};
 }
 

@@ -9,6 +9,10 @@ struct KvArguments {
   Argument k, v;
 };
 
+// `dtype` is that of elements which have no scales. Returns the first page.
+Argument read_kv(Call& call, DType dtype, Named source, Named scales, Named table, KvTensor& kv,
+                 Dims dims = Dims::kMatrices);
+
 // Fills in p.k, p.v and p.kv_lengths, from a Problem of attnhead_ext/spec that has a page table.
 KvArguments read_pages(Call& call, Problem& p, Fields problem);
 

@@ -34,24 +34,29 @@ void read_groups(Problem& p, const Argument& q, const Argument& k) {
   }
 }
 
-void read_inputs(Call& call, Problem& p, Fields fields) {
-  const Argument q = call.input(fields["q"], p.q);
+void require_fitting_inputs(Problem& p, const Argument& q, const Argument& k, const Argument& v) {
   q.require(p.q.heads > 0 && p.q.rows > 0, "have a query");
-  const bool is_dense = fields["page_table"].value.is_none();
-  const auto [k, v] = is_dense ? read_dense(call, p, fields) : read_pages(call, p, fields);
-  for (const Argument& argument : {q, k, v}) {
-    argument.require(argument.tensor.columns <= kMaxHeadDim, "have a dim of at most 1024");
+  for (const Argument* argument : {&q, &k, &v}) {
+    argument->require(argument->tensor.columns <= kMaxHeadDim, "have a dim of at most 1024");
   }
   read_groups(p, q, k);
   k.require(p.k.columns == p.q.columns, "have q's dim");
   v.require(p.v.heads == p.k.heads && p.v.rows == p.k.rows, "have k's heads and keys");
 }
 
-void read_mask(Call& call, Problem& p, Fields fields) {
+// Over pages, a mask may end before the keys that the table covers. Later ones then do not exist.
+Argument fit_dense_mask(Problem& p, const Argument& mask) {
+  p.has_key_mask = p.mask.dtype == DType::kBool && p.mask.rows == 1;
+  if (p.is_paged() && p.mask.columns > 1) p.k.rows = p.v.rows = smaller(p.k.rows, p.mask.columns);
+  return mask.broadcast_to(p.q.heads, p.q.rows, p.k.rows)
+      .require_dtype({DType::kBool, p.q.dtype, DType::kFloat32});
+}
+
+Argument read_mask(Call& call, Problem& p, Fields fields) {
   const Named dense = fields["mask"], cells = fields["mask_cells"], bits = fields["mask_bits"];
-  if (cells.value.is_none()) return call.mask(dense, p.mask, p.q, p.k.rows);
-  call.required(cells, p.mask)
-      .broadcast_to(p.q.heads, ceil_div(p.q.rows, kCellQueries), ceil_div(p.k.rows, kCellKeys))
+  if (cells.value.is_none()) return fit_dense_mask(p, call.optional(dense, p.mask));
+  const Argument mask = call.required(cells, p.mask);
+  mask.broadcast_to(p.q.heads, ceil_div(p.q.rows, kCellQueries), ceil_div(p.k.rows, kCellKeys))
       .require_dtype({DType::kInt32})
       .require(dense.value.is_none(), "not come with a dense mask");
   const Tensor& x = p.mask_bits;
@@ -60,6 +65,7 @@ void read_mask(Call& call, Problem& p, Fields fields) {
       .require(x.rows > 1 && x.columns == kCellQueries && x.column_stride == 4 &&
                    x.row_stride == 4 * kCellQueries,
                "have two or more contiguous rows of 64");
+  return mask;
 }
 
 void read_option_tensors(Call& call, Problem& p, Fields fields) {
@@ -70,7 +76,6 @@ void read_option_tensors(Call& call, Problem& p, Fields fields) {
   const auto integers = [&](const char* name, Tensor& tensor, Dims dims) {
     return call.optional(fields[name], tensor, dims).require_dtype({DType::kInt32, DType::kInt64});
   };
-  read_mask(call, p, fields);
   per_head("sinks", p.sinks, arithmetic_dtype(p.q.dtype));
   per_head("slopes", p.slopes, arithmetic_dtype(p.q.dtype));
   integers("windows", p.windows, Dims::kHeadsAndRows).require_shape(heads, 2);
@@ -87,17 +92,28 @@ void read_option_tensors(Call& call, Problem& p, Fields fields) {
 
 }  // namespace
 
-void read_problem(Call& call, Problem& p, Fields problem, const Summary& summary) {
+Inputs read_problem(Call& call, Problem& p, Fields problem) {
   p.for_each_number([&](const char* name, auto& number) {
     number = problem[name].value.cast<std::decay_t<decltype(number)>>();
   });
-  read_inputs(call, p, problem);
-  read_option_tensors(call, p, problem);
-  call.add("mask_summary", summary.cells(), p.mask_summary)
-      .broadcast_to(p.q.heads, ceil_div(p.q.rows, kCellQueries), ceil_div(p.k.rows, kCellKeys))
-      .require_dtype({DType::kUInt8})
-      .require(p.mask_summary.present() == p.mask.present(), "come with the mask");
   p.dropout_rate = std::clamp(problem["dropout_p"].value.cast<double>(), 0.0, 1.0) * 0x1p32;
+  const Argument q = call.input(problem["q"], p.q);
+  const bool is_dense = problem["page_table"].value.is_none();
+  const auto [k, v] = is_dense ? read_dense(call, p, problem) : read_pages(call, p, problem);
+  require_fitting_inputs(p, q, k, v);
+  const Argument mask = read_mask(call, p, problem);
+  read_option_tensors(call, p, problem);
+  return {q, k, v, mask};
+}
+
+Inputs read_ordinary(Call& call, Problem& p, const DLTensor& q, const DLTensor& k,
+                     const DLTensor& v, const DLTensor* mask) {
+  const Inputs inputs{call.add("q", &q, p.q), call.add("k", &k, p.k), call.add("v", &v, p.v),
+                      call.add("mask", mask, p.mask)};
+  require_fitting_inputs(p, inputs.q, inputs.k, inputs.v);
+  fit_dense_mask(p, inputs.mask);
+  p.left = p.right = -1;
+  return inputs;
 }
 
 }  // namespace attnhead::bindings

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "bindings/dlpack_tensor.h"
 #include "common/params.h"
 
 namespace attnhead::bindings {
@@ -59,26 +58,61 @@ bool is_meta(Handle tensor) {
   return is_true(PyObject_GetAttr(tensor.ptr(), name));
 }
 
-bool has_plain_memory(Handle tensor) {
+bool requires_grad(Handle tensor) {
+  static PyObject* const name = PyUnicode_InternFromString("requires_grad");
+  return is_true(PyObject_GetAttr(tensor.ptr(), name));
+}
+
+bool has_no_element(const DLTensor& x) { return std::count(x.shape, x.shape + x.ndim, 0); }
+
+bool has_plain_memory(Handle tensor, DLTensor& x) {
   static PyObject* const is_neg = PyUnicode_InternFromString("is_neg");
   if (is_meta(tensor)) return false;
-  const DLTensor x = describe(tensor);
-  const bool is_empty = std::count(x.shape, x.shape + x.ndim, 0);
-  return is_on_usable_device(x) && (x.data || is_empty) &&
+  x = describe(tensor);
+  return is_on_usable_device(x) && (x.data || has_no_element(x)) &&
          !is_true(PyObject_CallMethodNoArgs(tensor.ptr(), is_neg));
 }
 
 }  // namespace
 
+bool OrdinaryInputs::read(Handle given_q, Handle given_k, Handle given_v, Handle given_mask,
+                          bool grouped, bool grad_is_enabled) {
+  static const Handle tensor_type = pybind11::module_::import("torch").attr("Tensor");
+  const auto is_ordinary = [&](Handle tensor, DLTensor& x) {
+    return pybind11::type::handle_of(tensor).is(tensor_type) &&
+           !(grad_is_enabled && requires_grad(tensor)) && has_plain_memory(tensor, x) &&
+           !has_no_element(x);
+  };
+  try {
+    if (!is_ordinary(given_q, q) || !is_ordinary(given_k, k) || !is_ordinary(given_v, v) ||
+        !inputs_fit(q, k, v, grouped)) {
+      return false;
+    }
+    if (given_mask.is_none()) return true;
+    if (!is_ordinary(given_mask, mask) || !mask_fits(mask, q, k)) return false;
+  } catch (const pybind11::error_already_set&) {
+    return false;  // DLPack cannot describe it
+  }
+  for (int dim = 0, own = mask.ndim - 4; dim < 4; ++dim, ++own) {
+    mask_strides_[dim] = own < 0 ? 0 : mask.strides[own];
+    mask_sizes_[dim] = mask_strides_[dim] == 0 ? 1 : mask.shape[own];
+  }
+  mask.ndim = 4, mask.shape = mask_sizes_, mask.strides = mask_strides_;
+  const DType dtype = dtype_of(mask.dtype);
+  return dtype == DType::kBool || dtype == DType::kFloat32 || dtype == dtype_of(q.dtype);
+}
+
 std::optional<bool> survey(const pybind11::tuple& types, const pybind11::tuple& arguments) {
-  static PyObject* const requires_grad = PyUnicode_InternFromString("requires_grad");
+  DLTensor unused;
   bool any_requires_grad = false;
   try {
     for (const Handle x : arguments) {
       if (x.is_none() || PyLong_Check(x.ptr()) || PyFloat_CheckExact(x.ptr())) continue;
       const auto is_type_of_x = [=](Handle type) { return type.is(pybind11::type::handle_of(x)); };
-      if (std::none_of(types.begin(), types.end(), is_type_of_x) || !has_plain_memory(x)) return {};
-      any_requires_grad = any_requires_grad || is_true(PyObject_GetAttr(x.ptr(), requires_grad));
+      if (std::none_of(types.begin(), types.end(), is_type_of_x) || !has_plain_memory(x, unused)) {
+        return {};
+      }
+      any_requires_grad = any_requires_grad || requires_grad(x);
     }
   } catch (const pybind11::error_already_set&) {
     return {};  // DLPack cannot describe it

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "bindings/fields.h"
+#include "bindings/dlpack_tensor.h"
 
 namespace attnhead::bindings {
 
@@ -11,6 +11,21 @@ namespace attnhead::bindings {
 // dimensions that fit one another, and a mask that is None or broadcasts to their scores. Anything
 // else goes through Python, which alone has the messages. `tensor_type` is torch.Tensor.
 bool are_canonical(Handle tensor_type, Handle q, Handle k, Handle v, Handle mask, bool grouped);
+
+// Canonical inputs that the kernels can read as they are, and that need no gradient.
+struct OrdinaryInputs {
+  DLTensor q, k, v;
+  DLTensor mask;  // with four dimensions, and one row if it repeats that
+
+  OrdinaryInputs() = default;
+  OrdinaryInputs(const OrdinaryInputs&) = delete;
+
+  // False for any other inputs, and for empty ones.
+  bool read(Handle q, Handle k, Handle v, Handle mask, bool grouped, bool grad_is_enabled);
+
+ private:
+  int64_t mask_sizes_[4], mask_strides_[4];
+};
 
 // Whether any of the arguments requires a gradient. No answer unless each is None, a number, or of
 // exactly one of `types` and with its values in its own memory, on the CPU or a CUDA device. A

@@ -6,6 +6,18 @@
 namespace attnhead {
 
 constexpr int kDecodeRows = 64, kDecodeKeys = 64;
+constexpr int kMostDecodedQueries = 8;
+
+// Whether decoding serves the call better than a kernel whose tiles have one head's queries.
+inline bool has_few_queries(const Problem& p) {
+  return p.q.rows <= kMostDecodedQueries && int64_t{p.q.heads} * p.q.rows <= kMaxLength &&
+         !p.seeds.present() && !p.query_spans.present();
+}
+
+// Each split costs a partial result, so it gets at least four tiles of keys.
+inline int most_decode_splits(const Problem& p) {
+  return clamp(p.k.rows / (4 * kDecodeKeys), 1, 256);
+}
 
 // A row is one query of one head. A task has up to kDecodeRows rows that share a KV head, and every
 // splits-th tile of its keys. So the splits are even, whatever the length, window or mask.
@@ -18,8 +30,13 @@ struct DecodeTask {
 
   ATTNHEAD_INLINE static int most_rows(const Problem& p) { return p.largest_group * p.q.rows; }
 
+  // For each batch entry and split.
+  ATTNHEAD_INLINE static int64_t row_tiles(const Problem& p) {
+    return int64_t{p.k.heads} * ceil_div(most_rows(p), kDecodeRows);
+  }
+
   ATTNHEAD_INLINE static int64_t count(const DecodeParams& p) {
-    return p.q.batches * p.k.heads * p.splits * ceil_div(most_rows(p), kDecodeRows);
+    return p.q.batches * p.splits * row_tiles(p);
   }
 
   template <typename Index>
@@ -62,7 +79,10 @@ struct DecodeTask {
     return live.next_keys(queries, key + step, kDecodeKeys, step);
   }
   ATTNHEAD_INLINE int first_keys(const DecodeParams& p, const LiveTiles& live) const {
-    return next_keys(p, live, (split - p.splits) * kDecodeKeys);
+    return next_keys(p, live, before_first_keys(p));
+  }
+  ATTNHEAD_INLINE int before_first_keys(const DecodeParams& p) const {
+    return (split - p.splits) * kDecodeKeys;
   }
 };
 

@@ -19,7 +19,8 @@ ATTNHEAD_INLINE int count_bits(uint64_t bits) {
 // For kernels that take only even groups.
 ATTNHEAD_INLINE int group_size(const Problem& p) { return p.q.heads / p.k.heads; }
 
-ATTNHEAD_INLINE int kv_head_of(const Problem& p, int head) {
+template <typename Params>
+ATTNHEAD_INLINE int kv_head_of(const Params& p, int head) {
   if (p.group_ends == 0) return head / p.largest_group;
   return count_bits(p.group_ends & ((uint64_t{1} << head) - 1));
 }

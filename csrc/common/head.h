@@ -24,12 +24,14 @@ struct LiveTiles {
 
   Visible visible;
   MaskSummary summary;
+  Range unmasked;  // keys for which the summary need not be asked
 
   // What at least one of these heads sees.
   ATTNHEAD_INLINE LiveTiles(const Problem& p, const Sequence& sequence, Range heads)
       : visible(visible_to(p, sequence, heads.begin)),
         summary{p.mask_summary.matrix(sequence.batch, heads.begin), p.mask_summary.head_stride,
-                p.mask_summary.head_stride == 0 ? 1 : heads.size()} {
+                p.mask_summary.head_stride == 0 ? 1 : heads.size()},
+        unmasked{0, summary.cells.present() ? 0 : Visible::kUnbounded} {
     ATTNHEAD_ROLLED
     for (int head = heads.begin + 1; head < heads.end && p.windows.present(); ++head) {
       const Visible other = visible_to(p, sequence, head);
@@ -38,28 +40,51 @@ struct LiveTiles {
     }
   }
 
+  // For one head. Padding then costs nothing in the tiles that it does not reach.
+  ATTNHEAD_INLINE void find_unmasked_keys(const Problem& p) {
+    if (p.has_key_mask) unmasked = summary.first_unmasked_keys();
+  }
+
+  ATTNHEAD_INLINE bool is_unmasked(Range keys) const {
+    return unmasked.begin <= keys.begin && keys.end <= unmasked.end;
+  }
+
+  // Whether any pair of the tile may be hidden.
+  ATTNHEAD_INLINE bool has_edge(Range queries, Range keys) const {
+    return visible.on_edge(queries, keys) || !is_unmasked(keys);
+  }
+
   // The first live tile of `size` keys among those that start at key, key + step, and so on.
-  template <bool MayHaveMask = true>
   ATTNHEAD_INLINE int next_keys(Range queries, int key, int size, int step) const {
     const SeenKeys seen = visible.keys_seen_by(queries);
-    for (;; key += step) {
-      if (key >= seen.gap.begin && key + size <= seen.gap.end) {
-        key += round_up(seen.gap.end - (key + size) + 1, step);
-      }
+    for (;;) {
+      if (key >= seen.gap.begin) key = first_reaching(seen.gap.end, key, size, step);
       if (key >= seen.end) return kNone;
-      if (!MayHaveMask || summary.shows(queries, {key, key + size})) return key;
+      if (is_unmasked({key, key + size})) return key;
+      const int hidden_until = summary.hidden_until<false>(queries, {key, key + size});
+      if (hidden_until == 0) return key;
+      key = first_reaching(hidden_until, key + step, size, step);
     }
   }
 
-  // The first live tile of `size` queries from `query` on. Tiles start at multiples of `size`.
-  template <bool MayHaveMask = true>
-  ATTNHEAD_INLINE int next_queries(Range keys, int query, int size) const {
+  // The same for tiles of queries.
+  ATTNHEAD_INLINE int next_queries(Range keys, int query, int size, int step) const {
     const Range seeing = visible.queries_seeing(keys);
     if (seeing.empty()) return kNone;
-    for (query = larger(query, seeing.begin / size * size); query < seeing.end; query += size) {
-      if (!MayHaveMask || summary.shows({query, query + size}, keys)) return query;
+    for (int hidden_until = seeing.begin;; query += step) {
+      query = first_reaching(hidden_until, query, size, step);
+      if (query >= seeing.end) return kNone;
+      if (is_unmasked(keys)) return query;
+      hidden_until = summary.hidden_until<true>({query, query + size}, keys);
+      if (hidden_until == 0) return query;
     }
-    return kNone;
+  }
+
+ private:
+  // The first of the tiles at start, start + step, and so on, that does not end before `index`.
+  ATTNHEAD_INLINE static int first_reaching(int index, int start, int size, int step) {
+    const int lacking = index + 1 - (start + size);
+    return lacking > 0 ? start + round_up<unsigned>(lacking, step) : start;
   }
 };
 

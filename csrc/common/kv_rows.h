@@ -38,9 +38,11 @@ struct KvRun {
 class KvPages {
  public:
   ATTNHEAD_INLINE KvPages(const KvTensor& tensor, const Sequence& sequence, int kv_head)
-      : first_{sequence.keys_of(kv_head).in(tensor),
-               tensor.pages.scales.matrix(sequence.batch, kv_head)},
-        table_(tensor.pages.table.matrix(sequence.batch, kv_head)),
+      : KvPages(tensor, sequence.keys_of(kv_head)) {}
+
+  ATTNHEAD_INLINE KvPages(const KvTensor& tensor, const Rows& keys)
+      : first_{keys.in(tensor), tensor.pages.scales.matrix(keys.batch, keys.head)},
+        table_(tensor.pages.table.matrix(keys.batch, keys.head)),
         count_(tensor.pages.count),
         size_(table_.present() ? tensor.pages.size : kMaxLength),
         stride_(tensor.pages.stride),

@@ -48,11 +48,13 @@ struct SoftmaxBackwardParams {
 };
 
 struct MaskSummaryParams {
-  Tensor mask;     // bool or any float dtype [heads, queries, keys]
-  Tensor summary;  // uint8 [heads, query cells, key cells]; see mask_summary.h
+  Tensor mask;     // bool or any float dtype [heads, queries, keys], or a sparse one's int32 cells
+  Tensor summary;  // int32 [heads, query cells, key cells]; see mask_summary.h
+  bool runs_down;  // along the queries, and not along the keys
 };
 
-// A page holds a multiple of this many tokens, so an aligned run of them lies in one page.
+// A page holds a multiple of this many tokens, or all of a sequence's. So an aligned run of them
+// lies in one page.
 constexpr int kPageStep = 16;
 
 // Where the tokens of K or V lie, if they are in pages. Without a table they are one run.
@@ -82,7 +84,7 @@ struct Problem {
   // I [1, 2]. In a packed call all batches share q, k and v, and these are each one's rows.
   Tensor query_spans, key_spans;
   Tensor seeds;         // int64 [heads]; present for dropout
-  Tensor mask_summary;  // present with a mask
+  Tensor mask_summary;  // present with a mask, but for decoding on tensor cores with a key mask
   Tensor mask_bits;  // for a sparse one: contiguous int32 [1, rows, a cell's queries], of no batch
 
   double scale;
@@ -94,6 +96,7 @@ struct Problem {
   // 0 for groups of one size. Otherwise bit h is set where head h + 1 has the next KV head.
   uint64_t group_ends;
   int largest_group;
+  bool has_key_mask;  // the mask is boolean and was given with one row, as padding is
 
   ATTNHEAD_INLINE bool is_paged() const { return k.pages.table.present(); }
 
@@ -132,16 +135,17 @@ struct DecodeParams : AttentionParams {
 
 // How fused backward on CUDA divides a KV head's work. See cuda/fused/schedule.h.
 struct Splits {
-  int heads = 1;  // of its group
-  int keys = 0;   // 0 for a task for each tile, which then add in any order
+  int heads = 1;   // of its group
+  int keys = 0;    // 0 for a task for each tile, which then add in any order
+  int rounds = 1;  // launches. So many key splits share a copy of dQ's sums.
 };
 
 // All float32 and contiguous. The sums are zeroed, and padded as cuda/fused/gradient_sums.cuh says.
-// With key splits, each head's sums have a copy for each of the splits that add to them.
+// With key splits, each head's sums have a copy for each split that adds to the same rows at once.
 struct Workspace {
   Tensor row_terms;       // [heads, queries, 4]
   Tensor q_sums;          // [heads * copies, queries, dim]
-  Tensor k_sums, v_sums;  // [kv heads * copies, keys, dim]; present with several head splits
+  Tensor k_sums, v_sums;  // [kv heads * copies, keys, dim]; for several head splits or rounds
   Splits splits;
 };
 
@@ -168,6 +172,28 @@ struct StatisticsParams : Problem, Statistics {
   Tensor per_key;  // absent, or zeroed A [heads, splits, keys]: the sum of each key's weights
   bool takes_max;  // or else the largest of them
   int splits;
+};
+
+// Adding tokens to a cache. See append.h. Any tensor after `v` may be absent.
+struct AppendParams {
+  Tensor new_k, new_v;  // T [kv heads, tokens, dim]
+  KvTensor k, v;        // the cache, as in a Problem
+  Tensor lengths;  // I, shaped as a Problem's: the tokens that each holds so far; if absent, `seen`
+  Tensor new_lengths;  // int32, the same with the new ones; not with `steps`
+  Tensor steps;        // I [kv heads, tokens]: where each goes among the new ones; -1 for nowhere
+  KvTensor positions;  // int32 [kv heads, keys], paged as the cache is: each token's position
+  int seen;            // the position of the first new token
+
+  Tensor cos, sin;       // T or A [1, positions, pairs], of no batch: they turn K, and q
+  Tensor q, rotated_q;   // T [heads, queries, dim]
+  bool interleaved;      // a pair is two neighbouring dims, and not one of each half
+  bool queries_advance;  // each query has a position of its own, and not the first new token's
+
+  Tensor shown;     // bool [heads, 1, keys]: which of the cache's keys the next two leave visible
+  Tensor key_mask;  // bool [1, 1, positions]
+  int earliest;     // position
+  uint64_t group_ends;  // of the heads of `shown`, as in a Problem
+  int largest_group;
 };
 
 // One block of queries of attention on the staged kernels. Shapes are of the block.

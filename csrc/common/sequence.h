@@ -1,7 +1,7 @@
 // Where each sequence's rows lie, and which tile of them a task or a thread block owns.
 #pragma once
 
-#include "common/params.h"
+#include "common/groups.h"
 
 namespace attnhead {
 
@@ -28,6 +28,8 @@ struct Rows {
 struct Sequence {
   int64_t batch;
   Range query_rows, key_rows;
+
+  Sequence() = default;
 
   // Only in pages has each KV head a length of its own.
   ATTNHEAD_INLINE Sequence(const Problem& p, int64_t batch, int kv_head = 0)
@@ -67,8 +69,9 @@ struct Place {
   }
 };
 
-// Numbers the tiles of q or of k. The host does not know a packed call's lengths, so sequence s
-// gets the slots from (its first row / size + s) on. Those are always enough, and the rest idle.
+// Numbers the tiles of q, or of a dense k. The host does not know a packed call's lengths, so
+// sequence s gets the slots from (its first row / size + s) on. Those are always enough, and the
+// rest idle.
 class TileGrid {
  public:
   enum Of { kQueries, kKeys };
@@ -87,7 +90,7 @@ class TileGrid {
       index = sequence_of_slot(tile);
       tile -= first_slot(index);
     }
-    const Sequence sequence(p_, index);
+    const Sequence sequence(p_, index, p_.is_paged() ? kv_head_of(p_, head) : 0);
     const int rows = side_ == kQueries ? sequence.queries() : sequence.keys();
     return {sequence, head, tile_at(clamp(tile, -1, rows / size_ + 1), size_, rows)};
   }

@@ -1,10 +1,11 @@
 // The CPU kernels' entry points, for one instruction set chosen at run time.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
-#include "common/params.h"
+#include "common/decode_task.h"
 
 namespace attnhead::cpu {
 
@@ -13,6 +14,7 @@ struct Kernels {
   void (*softmax)(const SoftmaxParams&, int threads);
   void (*softmax_backward)(const SoftmaxBackwardParams&, int threads);
   void (*summarize_mask)(const MaskSummaryParams&, int threads);
+  void (*append)(const AppendParams&, int threads);
   void (*attention)(const AttentionParams&, int threads);
   void (*decode)(const DecodeParams&, int threads);
   void (*attention_backward)(const AttentionBackwardParams&, int threads);
@@ -28,6 +30,7 @@ std::vector<std::string> instruction_sets();
 // The kernels would clamp a length or a page number. The host can read them, and so refuses
 // instead.
 void require_valid_pages(const Problem& p);
+void require_room(const AppendParams& p);
 
 class Backend {
  public:
@@ -39,6 +42,10 @@ class Backend {
     kernels_.softmax_backward(params, threads_);
   }
   void run(const MaskSummaryParams& params) const { kernels_.summarize_mask(params, threads_); }
+  void run(const AppendParams& params) const {
+    require_room(params);
+    kernels_.append(params, threads_);
+  }
   void run(const AttentionParams& params) const {
     require_valid_pages(params);
     kernels_.attention(params, threads_);
@@ -54,6 +61,14 @@ class Backend {
 
   // How many tasks of equal length keep the threads evenly busy.
   int busy_tasks() const { return threads_ == 1 ? 1 : 4 * threads_; }
+
+  // For a call that has so many tasks in each split.
+  int decode_splits(const Problem& p, int64_t tasks) const {
+    return std::min<int64_t>(most_decode_splits(p), ceil_div<int64_t>(busy_tasks(), tasks));
+  }
+
+  static constexpr bool kIsHost = true;
+  void make_current() const {}
 
   static DType gradient_dtype(DType input) { return arithmetic_dtype(input); }
 

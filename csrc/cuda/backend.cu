@@ -16,8 +16,14 @@ __global__ __launch_bounds__(ptx::kHasWarpgroups ? kProbeThreadsOnSm90a
 }  // namespace
 
 Backend::Backend(int device, uintptr_t stream) : device_(device), stream_(stream) {
-  check(cudaSetDevice(device));
+  make_current();
   traits_ = traits_of_current(device);
+}
+
+void Backend::make_current() const {
+  int current;
+  check(cudaGetDevice(&current));
+  if (current != device_) check(cudaSetDevice(device_));
 }
 
 Backend::Traits Backend::traits_of_current(int device) {

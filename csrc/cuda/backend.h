@@ -31,13 +31,16 @@ struct WithoutTensorCores : Params {};
 
 class Backend {
  public:
-  // Makes `device` current. The caller holds torch's device guard, which undoes that.
   Backend(int device, uintptr_t stream);
+
+  // Where another device is current, the caller holds torch's device guard, which undoes this.
+  void make_current() const;
 
   void run(const ProductParams& params) const;
   void run(const SoftmaxParams& params) const;
   void run(const SoftmaxBackwardParams& params) const;
   void run(const MaskSummaryParams& params) const;
+  void run(const AppendParams& params) const;
   void run(const AttentionParams& params) const;
   void run(const DecodeParams& params) const;
   void run(const WithoutTensorCores<DecodeParams>& params) const;
@@ -50,6 +53,7 @@ class Backend {
   void run(const BlockWeightsParams& params) const;
   void run(const BlockGradientsParams& params) const;
 
+  static constexpr bool kIsHost = false;
   static DType gradient_dtype(DType input) { return input; }
 
   // The rows and columns of one matrix of a Workspace's sums.
@@ -57,6 +61,15 @@ class Backend {
 
   // The keys of one task of backward, in a call without options.
   int backward_key_tile(int dim, int value_dim, bool is_float32, bool on_hopper) const;
+
+  // For a call that has so many tasks in each split.
+  int decode_splits(const Problem& p, int64_t tasks) const;
+
+  // Whether the tensor-core kernels take its dtype and dims.
+  bool can_fuse(const Problem& p) const {
+    return has_tensor_cores() && p.q.dtype != DType::kFloat64 &&
+           larger(p.q.columns, p.v.columns) * element_bytes(p.q.dtype) <= kMaxFusedRowBytes;
+  }
 
   int device() const { return device_; }
   uintptr_t stream() const { return stream_; }

@@ -34,7 +34,7 @@ def samples():
     pages = scatter(k.detach(), v.detach(), [7, 2], int8=True).arguments
     k_pages, v_pages = pages.pop("k_pages"), pages.pop("v_pages")
     pages = spec.checked_pages(q, spec.Pages(k_pages, v_pages, **pages))
-    paged = pages.put_in(spec.describe(q.detach(), pages.k, pages.v, None, causal=True))
+    paged = spec.describe(q.detach(), pages.k, pages.v, None, causal=True, pages=pages)
     return {
         "_paged_attention": paged,
         "_key_max": flat(detached, None),

@@ -8,12 +8,13 @@ import torch
 
 from attnhead_ext import cli, kernels
 from attnhead_ext.autograd import _stages
-from attnhead_ext.cli._check import cpu, gpu, speed
+from attnhead_ext.cli._check import cpu, gpu
+from attnhead_ext.selfcheck import large_calls
 
 
 @pytest.fixture
 def _without_timing(monkeypatch):
-    monkeypatch.setattr(speed.TimedCall, "speeds", lambda *_: [1.0, 1.0])
+    monkeypatch.setattr(large_calls.Runs, "speeds", lambda *_: [1.0, 1.0])
 
 
 def test_check_prints_a_line_for_each_family(tmp_path):

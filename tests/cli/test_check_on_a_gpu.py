@@ -1,7 +1,6 @@
 """`attnhead check` on an emulated GPU, and what follows from the verdict that it records."""
 
 import json
-import warnings
 from dataclasses import replace
 from functools import partial
 
@@ -11,20 +10,24 @@ import torch
 import attnhead_ext as ah
 import emulator
 from attnhead_ext import cli
-from attnhead_ext._accuracy import value_and_gradients
-from attnhead_ext.cli._check import cases, gpu, launches
-from attnhead_ext.kernels import _backend, _build, _families, _verdict
+from attnhead_ext.kernels import _backend, _build, _check, _families, _verdict
 from attnhead_ext.kernels._families import FAMILIES, SM80_FUSED, SM90_FUSED
-from emulated_check import checking
+from attnhead_ext.selfcheck import cases, launches, suites
+from emulated_check import (
+    BOTH_FUSED,
+    HOPPER,
+    ON_HOPPER,
+    ON_SM80,
+    checking,
+    kernels_of_a_new_program,
+    record,
+)
 from emulator import streams
 from machine_code import short_name
-from targets import Target, assert_attention_accurate
+from targets import Target
 
 pytestmark = pytest.mark.emulated
 HOST = Target("host")
-HOPPER = emulator.setup_of(90)
-BOTH_FUSED = [SM90_FUSED, SM80_FUSED]
-ON_HOPPER, ON_SM80 = {"hopper_forward", "hopper_backward"}, {"fused_forward", "fused_backward"}
 
 
 def check(tmp_path):
@@ -34,31 +37,15 @@ def check(tmp_path):
     return status, {row["name"].removeprefix("cuda "): row for row in rows}
 
 
-def record(failed=(), is_faster=True, setup=HOPPER):
-    passed = [name for name in FAMILIES if name not in failed]
-    _verdict.save(setup, _verdict.Verdict(passed, list(failed), is_faster))
-
-
-def kernels_of_a_new_program(variable=None, queries=20, architecture=90):
-    """Those that multiply on tensor cores, in a training step or, for one query, in decoding."""
-    inputs = HOST.qkv(queries, 20, 64, torch.float16)
-    with emulator.emulating(architecture, kernel=variable):
-        with emulator.counting() as launched:
-            if queries == 1:
-                ah.attention(*inputs)
-            else:
-                value_and_gradients(ah.attention, inputs, inputs[0])
-        assert_attention_accurate(ah.attention, inputs)
-    return {short_name(launch.kernel) for launch in launched if launch.tensor_core_operations}
-
-
 @pytest.mark.slow
 def test_every_case_passes_and_faster_hopper_kernels_become_the_default(tmp_path, capsys):
-    with checking(cases_each=None, speeds={SM90_FUSED: 0.9, SM80_FUSED: 0.6}):
+    with checking(cases_each=None, busy_calls=None, speeds={SM90_FUSED: 0.9, SM80_FUSED: 0.6}):
         status, rows = check(tmp_path)
     assert {name: row["result"] for name, row in rows.items()} == dict.fromkeys(FAMILIES, "ok")
-    assert all(rows[name]["cases"] == len(list(cases.cases_of(name))) for name in FAMILIES)
-    assert any(call.startswith("float32, 32/8 heads") for call in rows["blockwise"]["speeds"])
+    for name in FAMILIES:
+        calls = [*suites.cases_of(name), *suites.busy_calls(name, 4, 9), *suites.TIMED_CALLS[name]]
+        assert rows[name]["cases"] == len(calls)
+    assert any(call.startswith("float32, 4/1 heads") for call in rows["blockwise"]["speeds"])
     assert status == 0
     assert "ran at 1.50x the speed" in capsys.readouterr().out
     assert kernels_of_a_new_program() == ON_HOPPER
@@ -94,17 +81,37 @@ def test_a_family_that_fails_is_passed_over(tmp_path, capsys, fault, result, cau
 
 @pytest.mark.slow
 def test_a_hang_costs_only_its_own_row(tmp_path, monkeypatch):
-    def with_a_short_limit_for_hopper(name, run=gpu._run_worker):
-        gpu.SECONDS_PER_FAMILY = 60 if name == SM90_FUSED else 900
-        return run(name)
-
-    monkeypatch.setattr(gpu, "_run_worker", with_a_short_limit_for_hopper)
-    with checking(families=BOTH_FUSED, faults={SM90_FUSED: "hang"}):
+    with checking(families=BOTH_FUSED, faults={SM90_FUSED: "hang"}), monkeypatch.context() as patch:
+        patch.setattr(_check, "SECONDS_PER_CASE", 1)  # which leaves five times the child's start
         status, rows = check(tmp_path)
     assert [row["result"] for row in rows.values()] == ["HANG", "ok"]
-    assert "head dim 8, causal: no end within 60 s" in rows[SM90_FUSED]["cause"]
+    assert "head dim 8, causal: no end within" in rows[SM90_FUSED]["cause"]
     assert status == 0  # since nothing will run on them
     assert kernels_of_a_new_program() == ON_SM80
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("race", "8/8 heads, 176 x 64"), ("wrong when timed", "1/1 heads, 40 x 64")],
+)
+def test_every_run_of_a_large_call_is_compared(tmp_path, fault, cause):
+    busy_calls = int(fault == "race")
+    with checking(families=[SM90_FUSED], faults={SM90_FUSED: fault}, busy_calls=busy_calls):
+        row = check(tmp_path)[1][SM90_FUSED]
+    assert row["result"] == "WRONG"
+    assert f"{cause}: the output is off by" in row["cause"]
+
+
+def test_the_busy_calls_give_every_multiprocessor_several_tasks_of_each_hopper_kernel():
+    calls = suites.busy_calls(SM90_FUSED, 132, cases.QUICK.keys)
+    gpu = emulator.emulating(90, kernel="sm90", multiprocessors=132)
+    with gpu, emulator.counting(running=False) as launched:
+        for call in calls:
+            call.prepared(torch.device("cpu")).run()
+    persistent = [x for x in launched if short_name(x.kernel).startswith("hopper")]
+    assert len({launch.kernel for launch in persistent}) == 12  # all of bfloat16
+    for launch in persistent:
+        assert len(emulator.load().TaskSteps(launch.parameters).tasks) >= 4 * launch.blocks == 528
 
 
 def test_wrong_hopper_kernels_fail_the_command_if_they_are_selected(tmp_path, monkeypatch):
@@ -115,10 +122,11 @@ def test_wrong_hopper_kernels_fail_the_command_if_they_are_selected(tmp_path, mo
 
 def test_a_full_gpu_neither_fails_a_family_nor_clears_it(tmp_path):
     record(failed=[SM90_FUSED])
+    before = _verdict.load(HOPPER)
     with checking(families=BOTH_FUSED, faults=dict.fromkeys(BOTH_FUSED, "full GPU")):
         status, rows = check(tmp_path)
     assert [status, *(row["result"] for row in rows.values())] == [1, "UNFINISHED", "UNFINISHED"]
-    assert _verdict.load(HOPPER) == _verdict.Verdict([], [SM90_FUSED], False)
+    assert _verdict.load(HOPPER) == before
 
 
 def test_a_cache_folder_that_cannot_be_written(tmp_path, capsys):
@@ -126,7 +134,6 @@ def test_a_cache_folder_that_cannot_be_written(tmp_path, capsys):
     with checking(80, families=["stages"]):
         assert check(tmp_path)[0] == 0
     assert "could not be recorded" in capsys.readouterr().out
-    assert kernels_of_a_new_program(architecture=80) == ON_SM80
 
 
 def test_a_graph_that_keeps_the_lengths_of_its_capture_is_wrong(monkeypatch):
@@ -139,15 +146,6 @@ def test_a_graph_that_keeps_the_lengths_of_its_capture_is_wrong(monkeypatch):
         assert run()().passed
         monkeypatch.setattr(ah, "attention", frozen)
         assert not run()().passed
-
-
-def test_with_no_record_a_hopper_card_gets_one_warning():
-    with pytest.warns(UserWarning, match="Run `attnhead check`") as caught:
-        assert kernels_of_a_new_program() == ON_SM80
-    assert len(caught) == 1
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert kernels_of_a_new_program(architecture=80) == ON_SM80
 
 
 @pytest.mark.parametrize(
@@ -166,15 +164,13 @@ def test_with_no_record_a_hopper_card_gets_one_warning():
 def test_a_damaged_record_counts_as_none(damage):
     record()
     HOPPER.path.write_bytes(damage(HOPPER.path.read_bytes()))
-    with pytest.warns(UserWarning, match="Run `attnhead check`"):
-        assert kernels_of_a_new_program() == ON_SM80
+    assert _verdict.load(HOPPER) is None
 
 
 @pytest.mark.parametrize("field", ["gpu", "driver", "build"])
 def test_a_verdict_holds_for_one_gpu_driver_and_build(field):
     record(setup=replace(HOPPER, **{field: "another"}))
-    with pytest.warns(UserWarning, match="Run `attnhead check`"):
-        assert kernels_of_a_new_program() == ON_SM80
+    assert _verdict.load(HOPPER) is None
 
 
 def test_the_variable_overrides_the_verdict():
@@ -193,16 +189,21 @@ def test_the_next_family_that_passed_takes_over():
 
 
 def test_a_call_that_only_a_failed_family_takes_is_refused():
-    record(failed=[_families.BLOCKWISE, _families.STAGES])
+    record(failed=[_families.BLOCKWISE, _families.STAGES, _families.APPEND])
     q, k, v = HOST.qkv(20, 20, 8, torch.float64)
+    new, cache = torch.ones(1, 1, 1, 8), torch.zeros(1, 16, 1, 8)
+    appending = partial(
+        ah.flash_attn.flash_attn_with_kvcache, new, cache, cache, new, new, cache_seqlens=0
+    )
     with emulator.emulating(90, kernel=None):
-        for call in (partial(ah.attention, q, k, v), partial(ah.qk_scores, q, k)):
-            with pytest.raises(RuntimeError, match="failed `attnhead check`"):
+        for call in (partial(ah.attention, q, k, v), partial(ah.qk_scores, q, k), appending):
+            with pytest.raises(RuntimeError, match="failed the check on this emulated sm_90"):
                 call()
 
 
 def test_the_first_cuda_call_says_what_the_build_left_out(monkeypatch):
     monkeypatch.setattr(_build, "BUILD", replace(_build.BUILD, nvcc="12.0", left_out="Much."))
+    record(setup=emulator.setup_of(80))
     with pytest.warns(UserWarning, match="built by nvcc 12.0.*Much") as caught:
         kernels_of_a_new_program(architecture=80)
     assert len(caught) == 1

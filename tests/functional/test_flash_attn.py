@@ -83,7 +83,9 @@ def test_lse_has_heads_first_and_is_infinite_without_keys():
 @on(CUDA_TARGETS)
 def test_deterministic_reaches_backward(target, monkeypatch):
     made, new = [], _workspace.Workspace
-    monkeypatch.setattr(_workspace, "Workspace", lambda *x: made.append(x[-1]) or new(*x))
+    monkeypatch.setattr(
+        _workspace, "Workspace", lambda *x: made.append(new(*x).key_splits) or new(*x)
+    )
     q = target.randn(1, 200, 1, 16, dtype=torch.float16).requires_grad_()
     for deterministic in (False, True):
         flash_attn_func(q, q, q, deterministic=deterministic).sum().backward()

@@ -16,7 +16,9 @@ FUNCTIONS = {
 
 
 def only_pythons_checks():
-    return mock.patch.object(kernels, "are_canonical", return_value=False)
+    return mock.patch.multiple(
+        kernels, are_canonical=lambda *_: False, backend_at_hand=lambda _: None
+    )
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

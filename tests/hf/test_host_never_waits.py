@@ -9,6 +9,7 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.attention.flex_attention import create_block_mask
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -18,6 +19,7 @@ import attnhead_ext as ah
 import caches
 import emulator
 import models
+from attnhead_ext.functional import _block_mask
 from attnhead_ext.spec import select
 
 PACKAGE = str(Path(ah.__file__).parent)
@@ -159,6 +161,28 @@ def test_a_model_of_ones_own_never_waits_and_gives_the_cpus_results(change):
                 found = model(ids)
             assert not watcher.found
             models.assert_near(found, expected)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("block_size", [128, 24])
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_block_mask_waits_only_to_count_a_large_ones_blocks_once(
+    block_size, is_large, monkeypatch
+):
+    def waits():
+        expected, watchers = ah.flex_attention(q, q, q, block_mask=mask), WaitingOperators()
+        with emulator.emulating(80), watchers, WaitingMethods() as methods:
+            torch.testing.assert_close(ah.flex_attention(q, q, q, block_mask=mask), expected)
+        return bool(watchers.found | methods.found)
+
+    if is_large:
+        monkeypatch.setattr(_block_mask, "_FEW_CELLS", 0)
+    q = torch.randn(1, 2, 300, 16)
+    mask = create_block_mask(lambda _b, _h, i, j: j <= i, None, None, 300, 300, "cpu", block_size)
+    assert [waits(), waits()] == [is_large, False]
+    mask.kv_num_blocks.fill_(mask.kv_indices.shape[-1])  # every block is now partial
+    mask.full_kv_num_blocks.zero_()
+    assert [waits(), waits()] == [is_large, False]
 
 
 @pytest.mark.parametrize("watcher", [WaitingOperators, WaitingMethods])

@@ -1,11 +1,13 @@
 """The inputs that are known to break the accuracy rule, and how far they may. See docs/api.md."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import attnhead_ext as ah
-from attnhead_ext._accuracy import measure_errors
-from targets import CPU_TARGETS, CUDA_TARGETS, each_dtype, on, with_options
+from attnhead_ext._accuracy import Measure, measure_errors
+from targets import CPU_TARGETS, CUDA_TARGETS, assert_passed, each_dtype, on, with_options
 
 DIM = 64
 
@@ -52,7 +54,7 @@ def cost_of_rounding_the_output(inputs, grad, options):
         "k": of_scores.mT @ q.abs() / DIM**0.5,
         "mask": of_scores,
     }
-    return {name: cost.max().item() for name, cost in costs.items()}
+    return {name: Measure.of(cost) for name, cost in costs.items()}
 
 
 @on(CPU_TARGETS)
@@ -71,6 +73,18 @@ def test_tensor_cores_truncate_float32_by_no_more_than_that(target, dtype):
     assert_only_rounding_exceeds_the_rule(target, common_offsets)
 
 
+@each_dtype([torch.float32, torch.float64])
+@pytest.mark.parametrize("queries", [2, 70])
+def test_a_cap_far_below_the_scores_magnifies_their_rounding(target, dtype, queries):
+    """The gradients come from the few scores near zero, whose rounding is that of their terms."""
+    inputs = target.qkv(queries, 150, 16, dtype)
+    pair = (partial(f, softcap=0.01, scale=0.5) for f in (ah.attention, ah.reference.attention))
+    out, grad_q, grad_k, grad_v = measure_errors(*pair, inputs, torch.randn_like(inputs[0]))
+    assert_passed([out, grad_v])
+    for error in (grad_q, grad_k):
+        assert all(a <= 3 * b for a, b in zip(error.found, error.allowed, strict=True))
+
+
 def assert_only_rounding_exceeds_the_rule(target, case):
     for seed in range(80, 96):  # each case breaks the rule on some of these
         torch.manual_seed(seed)
@@ -82,4 +96,7 @@ def assert_only_rounding_exceeds_the_rule(target, case):
         found = measure_errors(ours, exact, leaves, grad)
         costs = cost_of_rounding_the_output(inputs, grad, options)
         for name, error in zip(["out", "q", "k", "v", *options], found, strict=True):
-            assert error.found <= error.allowed + costs.get(name, 0), (seed, name)
+            for size, allowed, cost in zip(
+                error.found, error.allowed, costs.get(name, (0, 0)), strict=True
+            ):
+                assert size <= allowed + cost, (seed, name)

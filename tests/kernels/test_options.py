@@ -65,7 +65,10 @@ def test_soft_caps(target, dtype, queries, softcap):
 
     reference = ah.reference.attention if 1 <= softcap <= 50 else exact_cap
     inputs = target.qkv(queries, 150, 16, dtype)
-    assert_attention_accurate(ah.attention, inputs, reference=reference, softcap=softcap, scale=0.5)
+    scale = 0.05 if softcap == 0.01 else 0.5  # test_accuracy_limits.py has that cap at 0.5
+    assert_attention_accurate(
+        ah.attention, inputs, reference=reference, softcap=softcap, scale=scale
+    )
 
 
 @each_dtype()

@@ -42,7 +42,7 @@ def test_in_pages(target, dtype, kv_of_head, queries):
     *_, table, lengths = given = paged.arguments.values()
     pages = spec.Pages(*(x[:, None] for x in list(given)[:2]), table, lengths, None, None)
     problem = spec.describe(q, k, v, None, causal=True, group_ends=spec.group_ends(kv_of_head))
-    found = autograd.attend_paged(pages.put_in(problem), True)
+    found = autograd.attend_paged(problem._replace(**pages._asdict()), True)
     paged.k, paged.v, paged.lengths = (x[:, kv_of_head] for x in (k, v, paged.lengths))
     assert_passed(inference_errors(found, lambda q: reference(q, paged, causal=True), [q]))
 

@@ -11,7 +11,7 @@ from torch.func import functional_call
 from torch.testing import assert_close
 
 import attnhead_ext as ah
-from attnhead_ext._accuracy import _error
+from attnhead_ext._accuracy import error_of
 from targets import CUDA_TARGETS, assert_accurate, assert_passed, on
 
 BATCH, QUERIES, KEYS, WIDTH, HEADS = 3, 5, 7, 24, 4
@@ -169,7 +169,7 @@ def test_compiled_and_under_autocast():
     exact = copy.deepcopy(theirs).double()(*(x.double() for x in given))
     with torch.autocast("cpu"):
         for found, plain, truth in zip(ours(*given), theirs(*given), exact, strict=True):
-            assert_passed([_error(torch.bfloat16, found, plain, truth, factor=2)])
+            assert_passed([error_of(torch.bfloat16, found, plain, truth, factor=2)])
 
 
 @constructions

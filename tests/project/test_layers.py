@@ -10,7 +10,7 @@ from transformers import PretrainedConfig, masking_utils
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 import attnhead_ext as ah
-from attnhead_ext.autograd import _torch_internals
+from attnhead_ext.compat import _torch_internals
 from attnhead_ext.hf import _transformers_internals
 
 PACKAGE = Path(ah.__file__).parent
@@ -18,9 +18,9 @@ FILES = {
     str(path.relative_to(PACKAGE)): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")
 }
 # Each may import only those before it.
-LAYERS = """_C _extras _dropout reference spec kernels autograd functional _timing _unfused
+LAYERS = """_C compat _extras _dropout reference spec kernels autograd functional _timing _unfused
     _accuracy flash_attn nn distributed hooks hf analysis
-    _released_names __init__ cli __main__""".split()  # noqa: SIM905
+    _released_names __init__ selfcheck cli __main__""".split()  # noqa: SIM905
 
 
 def imports(tree):
@@ -49,7 +49,7 @@ def test_imports_run_down_and_use_only_what_a_package_exports(file):
 
 def test_private_names_of_other_libraries_stand_in_two_files():
     """A private attribute that none of our files defines is another library's."""
-    internals = ("autograd/_torch_internals.py", "hf/_transformers_internals.py")
+    internals = ("compat/_torch_internals.py", "hf/_transformers_internals.py")
     nodes = [
         (file, x) for file, tree in FILES.items() if file not in internals for x in ast.walk(tree)
     ]
@@ -92,7 +92,7 @@ def test_transformers_keeps_the_backend_in_the_same_place():
 
 
 def test_transformers_collects_outputs_in_the_same_place():
-    assert _transformers_internals.collected_outputs() == [], "_active_collector"
+    assert _transformers_internals.output_collector().get() is None, "_active_collector"
 
 
 def test_transformers_layers_look_up_their_backend_under_the_same_name():

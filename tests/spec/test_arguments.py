@@ -188,4 +188,4 @@ def test_the_extension_checks_again_what_python_has_checked(name, wrong):
         for fields in (spec.describe(q, k, k, None), Results(q, None, None))
     )
     with pytest.raises(ValueError, match=f"^{name} must"):
-        backend.kernels.attention(problem, None, results, None)
+        backend.kernels.attention(problem, results)

@@ -27,11 +27,11 @@ def test_the_bindings_read_every_field_by_its_name(name):
     q, k, v = torch.randn(3, 2, 20, 8)
     fields = spec.describe(q, k, v, None, causal=True)._asdict()
     run, results = _backend.backend_for(q).kernels.attention, kernels.Results(q + 0, None, None)
-    run(namedtuple("Reversed", reversed(fields))(**fields), None, results, None)
+    run(namedtuple("Reversed", reversed(fields))(**fields), results)
     assert torch.equal(results.out, ah.attention(q, k, v, causal=True))
     del fields[name]
     with pytest.raises(ValueError, match="not in tuple"):
-        run(namedtuple("Lacking", fields)(**fields), None, results, None)
+        run(namedtuple("Lacking", fields)(**fields), results)
 
 
 def test_describe_puts_each_variable_into_the_field_of_its_name():

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from attnhead_ext.analysis._finding import evaluating
 from attnhead_ext.analysis._inputs import Arguments, device_of, has_transformers_interface
 from attnhead_ext.analysis._model import Attached
-from attnhead_ext.autograd import torch_internals
+from attnhead_ext.compat import torch_internals
 
 _TOKENS, _AUDIO_SAMPLES = 8, 4000
 

@@ -15,8 +15,8 @@ from rich.console import Console
 
 from attnhead_ext import kernels
 from attnhead_ext.cli._check import cpu, gpu
-from attnhead_ext.cli._check.rows import OK, WRONG, Row, table_of
-from attnhead_ext.kernels import families, verdicts
+from attnhead_ext.cli._check.rows import table_of
+from attnhead_ext.kernels import OK, WRONG, Row, families, verdicts
 
 STANDARD_OUTPUT = Path("-")
 
@@ -27,7 +27,7 @@ def check(json_file: Path | None = None) -> int:
     if json_file is not None and not is_piped:
         json_file.open("a").close()  # a bad path is refused now, and not after the wait
     console = Console(highlight=False, markup=False, width=100, stderr=is_piped)
-    on_gpu, why_not_run = gpu.GpuCheck(), gpu.why_not_run()
+    on_gpu, why_not_run = kernels.GpuCheck(), gpu.why_not_run()
     rows = []
     with console.status("checking") as status:
         for row in chain(cpu.check_cpu(), () if why_not_run else on_gpu.run()):
@@ -36,7 +36,7 @@ def check(json_file: Path | None = None) -> int:
 
     notes = [f"The CPU uses {kernels.CPU_INSTRUCTION_SETS[0]}.", str(kernels.BUILD)]
     notes += [why_not_run] if why_not_run else []
-    notes += on_gpu.record() if on_gpu.setup else []
+    notes += gpu.record(on_gpu) if on_gpu.setup else []
     notes += [f"{row.name}: {row.cause}" for row in rows if row.cause]
     if wrong := [row.name for row in rows if row.result == WRONG]:
         notes.append(f"Wrong results from: {', '.join(wrong)}")

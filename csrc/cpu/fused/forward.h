@@ -102,11 +102,7 @@ class ForwardWorker {
 
  private:
   // Last tile first: under a causal limit it is the longest.
-  Place place_of(int64_t task) const {
-    Place place = grid_[std::max<int64_t>(last_task_ - task, 0)];
-    if (p_.is_paged()) place.sequence = {p_, place.sequence.batch, kv_head_of(p_, place.head)};
-    return place;
-  }
+  Place place_of(int64_t task) const { return grid_[std::max<int64_t>(last_task_ - task, 0)]; }
 
   // This head's `later` keys, or if there are none, the first that the next task will read.
   void prefetch_keys(const Head<A>& head, Range later, const Head<A>& next_head,

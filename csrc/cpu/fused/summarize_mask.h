@@ -26,6 +26,12 @@ class SummaryWorker {
       mask = mask.transposed(), cells = cells.transposed();
       std::swap(height, width);
     }
+    if (mask.dtype == DType::kInt32) {  // a sparse mask's entries
+      for (int cell = 0; cell < cells.columns; ++cell) {
+        cells.at<unsigned>(strip, cell) = effects_of_entry(mask.at<int32_t>(strip, cell));
+      }
+      return;
+    }
     with_format<A>(mask.dtype, [&](auto format) {
       summarize<decltype(format)>(mask.slice_rows(tile_at(strip, height, mask.rows)), width,
                                   cells.slice_rows({strip, strip + 1}));
@@ -44,9 +50,9 @@ class SummaryWorker {
                                                  const Matrix cells) {
     for (const Range rows : Tiles{{0, strip.rows}, kRowsAtOnce}) {
       for (int cell = 0; cell < cells.columns; ++cell) {
-        uint8_t& found = cells.at<uint8_t>(0, cell);
+        unsigned& found = cells.at<unsigned>(0, cell);
         if (rows.begin == 0) found = 0;
-        if (found == (kShows | kChanges)) continue;
+        if (found == kEffects) continue;
         found |= effects<Format>(strip.block(rows, tile_at(cell, width, strip.columns)));
       }
     }

@@ -1,6 +1,7 @@
 // Every CPU kernel, compiled for the instruction set of the file that includes this.
 #pragma once
 
+#include "cpu/append.h"
 #include "cpu/decode/decode.h"
 #include "cpu/fused/backward.h"
 #include "cpu/fused/forward.h"
@@ -53,7 +54,13 @@ void summarize_mask(const MaskSummaryParams& p, int threads) {
   with_arithmetic(p.mask, [&](auto a) { run_tasks<SummaryWorker<decltype(a)>>(threads, p); });
 }
 
+void append(const AppendParams& p, int threads) {
+  with_arithmetic(p.new_k, [&](auto a) { run_tasks<AppendWorker<decltype(a)>>(threads, p); });
+}
+
 void decode(const DecodeParams& p, int threads) {
+  // Waking the other threads takes longer than so few multiply-adds.
+  if (double(p.q.batches) * p.q.heads * p.q.rows * p.k.rows * p.q.columns < 1 << 14) threads = 1;
   with_arithmetic(p.q, [&](auto a) {
     run_tasks<DecodeWorker<decltype(a)>>(threads, p);
     if (p.splits > 1) run_tasks<MergeWorker<decltype(a)>>(threads, p);
@@ -89,6 +96,7 @@ constexpr Kernels kKernels{product,
                            softmax,
                            softmax_backward,
                            summarize_mask,
+                           append,
                            attention<MayPair>,
                            decode,
                            attention_backward<MayPair>,

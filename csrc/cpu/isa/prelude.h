@@ -16,6 +16,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "common/append.h"
 #include "common/decode_task.h"
 #include "cpu/backend.h"
 #include "cpu/parallel.h"

@@ -93,9 +93,14 @@ class SoftmaxBackwardWorker {
     const Tile<A> pattern = pack(task.of(p_.pattern), pattern_);
     const Tile<A> grad = pack(task.of(p_.grad_pattern), grad_);
     for (int row = 0; row < grad.rows; ++row) {
-      const A delta = sum_along_row<A>(grad.columns, [=](int column) {
+      A delta = sum_along_row<A>(grad.columns, [=](int column) {
         return pattern.vector(row, column) * grad.vector(row, column);
       });
+      // Rounded weights do not add up to 1, so a dP that is the same for all would not cancel.
+      if (is_16_bit(p_.pattern.dtype)) {
+        const auto weights = [=](int column) { return pattern.vector(row, column); };
+        delta *= softmax_normalizer(sum_along_row<A>(grad.columns, weights));
+      }
       grad.single_row(row).for_each(
           [=](Vector<A>& x, int, int column) { x = pattern.vector(row, column) * (x - delta); });
     }

@@ -1,6 +1,7 @@
 // The fused entry points, and what they require. Python has chosen the kernel.
 #include <initializer_list>
 
+#include "common/decode_task.h"
 #include "cuda/fused/gradient_sums.cuh"
 #include "cuda/fused/variant.cuh"
 
@@ -18,8 +19,7 @@ void require_chunked(std::initializer_list<Tensor> tensors) {
 }
 
 void require_fusable(const Backend& backend, const Problem& p, const Tensor& out = {}) {
-  if (!backend.has_tensor_cores() || p.q.dtype == DType::kFloat64 ||
-      larger(p.q.columns, p.v.columns) * element_bytes(p.q.dtype) > kMaxFusedRowBytes) {
+  if (!backend.can_fuse(p)) {
     throw std::invalid_argument(
         "the fused kernels need sm_80, and dims up to 256 in 16 bits or up to 128 in float32");
   }
@@ -31,14 +31,9 @@ void require_fusable(const Backend& backend, const Problem& p, const Tensor& out
 
 void require_forward(const Backend& backend, const AttentionParams& p) {
   require_fusable(backend, p, p.out);
-  if (p.is_paged()) throw std::invalid_argument("on CUDA, only the decoding kernels take pages");
   if (p.row_state.present() && p.row_state.column_stride != 4) {
     throw std::invalid_argument("row_state must have dense rows");
   }
-}
-
-void require_partials(const DecodeParams& p) {
-  if (!p.partials.present()) throw std::invalid_argument("partials must be a tensor");
 }
 
 void require_workspace_part(const Tensor& given, int64_t heads, std::pair<int, int> shape) {
@@ -60,12 +55,17 @@ void require_backward(const Backend& backend, const AttentionBackwardParams& p) 
   if (splits.keys < 0 || splits.heads < 1 || group_size(p) % splits.heads != 0) {
     throw std::invalid_argument("key_splits must not be negative, and head_splits divide a group");
   }
+  if (splits.rounds < 1 || splits.rounds > larger(splits.keys, 1)) {
+    throw std::invalid_argument("rounds must be from 1 to key_splits");
+  }
   const auto sums_of = [&](const Tensor& x) {
     return Backend::sums_shape(x.rows, p.q.columns, p.v.columns);
   };
   require_workspace_part(given.row_terms, p.q.heads, {p.q.rows, sizeof(RowTerms) / 4});
-  require_workspace_part(given.q_sums, int64_t{p.q.heads} * larger(splits.keys, 1), sums_of(p.q));
-  if (splits.heads == 1 && !given.k_sums.present() && !given.v_sums.present()) return;
+  const int64_t q_copies = ceil_div(larger(splits.keys, 1), splits.rounds);
+  require_workspace_part(given.q_sums, p.q.heads * q_copies, sums_of(p.q));
+  const bool adds_once = splits.heads == 1 && splits.rounds == 1;
+  if (adds_once && !given.k_sums.present() && !given.v_sums.present()) return;
   for (const Tensor& sums : {given.k_sums, given.v_sums}) {
     require_workspace_part(sums, p.k.heads * (splits.keys > 0 ? splits.heads : 1), sums_of(p.k));
   }
@@ -73,8 +73,8 @@ void require_backward(const Backend& backend, const AttentionBackwardParams& p) 
 
 void require_hopper(const Backend& backend, const AttentionParams& p,
                     std::initializer_list<Tensor> loaded) {
-  if (!backend.has_warpgroups() || !is_16_bit(p.q.dtype) || !p.tile_counter.present()) {
-    throw std::invalid_argument("the Hopper kernels need sm_90a, 16 bits and a tile_counter");
+  if (!backend.has_warpgroups() || !is_16_bit(p.k.dtype)) {
+    throw std::invalid_argument("the Hopper kernels need sm_90a and 16 bits");
   }
   for (const Tensor& tensor : loaded) {
     if (!sm90::tma_can_address(tensor)) {
@@ -93,29 +93,41 @@ int Backend::backward_key_tile(int dim, int value_dim, bool is_float32, bool on_
   Problem p{};
   p.q.dtype = is_float32 ? DType::kFloat32 : DType::kFloat16;
   p.q.columns = dim, p.v.columns = value_dim, p.scale = 1;
-  return on_hopper ? sm90::backward_key_tile(p) : sm80::backward_key_tile(*this, p);
+  if (on_hopper) return sm90::backward_key_tile(p);
+  return is_float32 ? sm80::Backward<float>::key_tile(*this, p)
+                    : sm80::Backward<Float16>::key_tile(*this, p);
+}
+
+// Blocks take equally long, so they run in waves, and the last wave should be nearly full.
+int Backend::decode_splits(const Problem& p, int64_t tasks) const {
+  const int64_t wave =
+      can_fuse(p) ? sm80::resident_decode_blocks(*this, p) * multiprocessors() : busy_tasks();
+  const auto busy_share = [&](int n) { return double(tasks * n) / round_up(tasks * n, wave); };
+  int best = 1;
+  for (int splits = 2; splits <= most_decode_splits(p) && busy_share(best) < 0.9; ++splits) {
+    if (busy_share(splits) > busy_share(best)) best = splits;
+  }
+  return best;
 }
 
 void Backend::run(const AttentionParams& p) const {
   require_forward(*this, p);
-  sm80::launch_forward(*this, p);
+  p.is_paged() ? sm80::launch_forward<KvPages>(*this, p) : sm80::launch_forward<KvRows>(*this, p);
 }
 
 void Backend::run(const OnHopper<AttentionParams>& p) const {
   require_forward(*this, p);
-  require_hopper(*this, p, {p.q, p.k, p.v});
+  require_hopper(*this, p, {p.q, sm90::as_stored(p.k), sm90::as_stored(p.v)});
   sm90::launch_forward(*this, p);
 }
 
 void Backend::run(const DecodeParams& p) const {
   require_fusable(*this, p, p.out);
-  require_partials(p);
   sm80::launch_decode(*this, p);
   launch_merge_splits(*this, p);
 }
 
 void Backend::run(const WithoutTensorCores<DecodeParams>& p) const {
-  require_partials(p);
   launch_decode_rows(*this, p);
   launch_merge_splits(*this, p);
 }
@@ -128,7 +140,8 @@ void Backend::run(const StatisticsParams& p) const {
 void Backend::run(const AttentionBackwardParams& p) const {
   require_backward(*this, p);
   launch_prepare_rows(*this, p);
-  sm80::launch_backward(*this, p);
+  with_tensor_core_type(p.q.dtype,
+                        [&](auto type) { sm80::Backward<decltype(type)>::launch(*this, p); });
   launch_round_sums(*this, p, SumsLayout::kBlocks);
 }
 

@@ -24,15 +24,23 @@ void launch_round_sums(const Backend& backend, const AttentionBackwardParams& p,
 void launch_decode_rows(const Backend& backend, const DecodeParams& p);
 void launch_merge_splits(const Backend& backend, const DecodeParams& p);
 
+// The templates are compiled in files of their own, so that a build can use many cores.
 namespace sm80 {
+template <typename Kv>
 void launch_forward(const Backend& backend, const AttentionParams& p);
 void launch_statistics(const Backend& backend, const StatisticsParams& p);
 void launch_decode(const Backend& backend, const DecodeParams& p);
-void launch_backward(const Backend& backend, const AttentionBackwardParams& p);
-int backward_key_tile(const Backend& backend, const Problem& p);
+int resident_decode_blocks(const Backend& backend, const Problem& p);  // on a multiprocessor
+
+template <typename T>
+struct Backward {
+  static void launch(const Backend& backend, const AttentionBackwardParams& p);
+  static int key_tile(const Backend& backend, const Problem& p);
+};
 }  // namespace sm80
 
 namespace sm90 {
+Tensor as_stored(const KvTensor& kv);  // with any pages as its batch
 bool tma_can_address(const Tensor& tensor);
 void launch_forward(const Backend& backend, const AttentionParams& p);
 void launch_backward(const Backend& backend, const AttentionBackwardParams& p);

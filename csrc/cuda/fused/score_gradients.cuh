@@ -8,32 +8,36 @@
 
 namespace attnhead::cuda {
 
-struct BackwardHead : Head<float> {
+// Where one head's backward pass reads and adds.
+struct HeadGradients {
   Matrix grad_out, grad_mask;
   const RowTerms* terms;  // of the sequence's queries
   GradientSums grad_q;
 
-  __device__ BackwardHead(const AttentionBackwardParams& p, const Sequence& sequence, int head,
-                          int q_copy)
-      : Head(p, sequence, head),
-        grad_out(sequence.per_query(p.grad_out, head)),
+  __device__ HeadGradients(const AttentionBackwardParams& p, const Sequence& sequence, int head,
+                           int q_copy)
+      : grad_out(sequence.per_query(p.grad_out, head)),
         grad_mask(p.grad_mask.matrix(sequence.batch, head)),
         terms(reinterpret_cast<RowTerms*>(sequence.per_query(p.workspace.row_terms, head).data)),
         grad_q(p.workspace.q_sums, p.q.heads, sequence.queries_of(head), q_copy) {}
 };
 
+struct BackwardHead : Head<float> {
+  HeadGradients backward;
+};
+
 // Past the last query, the terms are zero.
 __device__ __forceinline__ void start_terms_load(RowTerms& shared, const BackwardHead& head,
                                                  int query) {
-  ptx::copy_async(ptx::shared_address(&shared), head.terms + query, query < head.q.rows);
+  ptx::copy_async(ptx::shared_address(&shared), head.backward.terms + query, query < head.q.rows);
 }
 
 template <typename Tile>
 __device__ __forceinline__ void add_to_grad_mask(Tile& grad, const BackwardHead& head, int query,
                                                  int key) {
   const auto corner = Tile::fresh_corner();
-  const Matrix own =
-      head.grad_mask.block({query + corner.row, head.q.rows}, {key + corner.column, head.k.keys()});
+  const Matrix own = head.backward.grad_mask.block({query + corner.row, head.q.rows},
+                                                   {key + corner.column, head.k.keys()});
   grad.for_each([&](float value, int i, int j) {
     const int row = Tile::row_step(i), column = Tile::column_step(j);
     if (row < own.rows && column < own.columns) ptx::add_to(&own.at<float>(row, column), value);

@@ -12,7 +12,8 @@ constexpr int dim_bucket(int dim, int value_dim) {
   return widest <= 64 ? 64 : (widest <= 128 ? 128 : 256);
 }
 
-// Options that only bound the loops are in every variant. Those that touch each score are general.
+// Options that only bound the loops are in every variant, and so is a key mask, which touches few
+// tiles if it is padding. Those that touch each score are general.
 template <typename T, int Dim, bool General>
 struct Variant {
   using Element = T;
@@ -27,8 +28,8 @@ inline bool suits_plain_kernels(double scale) { return 1e-30 <= scale && scale <
 // Calls `action` with the Variant for `p`, whose elements are T.
 template <typename T, typename Action>
 void with_variant_of(const Problem& p, Action action) {
-  const bool general = TransformSteps(p).any() || p.mask.present() || p.seeds.present() ||
-                       !suits_plain_kernels(p.scale);
+  const bool general = TransformSteps(p).any() || (p.mask.present() && !p.has_key_mask) ||
+                       p.seeds.present() || !suits_plain_kernels(p.scale);
   const auto with_dim = [&](auto dim) {
     constexpr int kDim = decltype(dim)::value;
     general ? action(Variant<T, kDim, true>{}) : action(Variant<T, kDim, false>{});

@@ -1,18 +1,26 @@
-// Attention for a few queries over a dense cache, or for any number over pages. A block is one
-// DecodeTask, and a second kernel joins the splits.
+// Attention for a few queries over a dense cache or over pages. A block is one DecodeTask, and a
+// second kernel joins the splits.
 #include "common/decode_task.h"
 #include "cuda/fused/kernels.h"
 #include "cuda/fused/variant.cuh"
 #include "cuda/logit.cuh"
+#include "cuda/tile/kv_loader.cuh"
 #include "cuda/tile/multiply.cuh"
 #include "cuda/tile/online_softmax.cuh"
-#include "cuda/tile/paged_tile.cuh"
 
 namespace attnhead::cuda::sm80 {
 namespace {
 
 constexpr int kWarps = kDecodeRows / 16, kThreads = kWarps * kWarpSize;
-using Scores = RegisterTile<kDecodeRows, kDecodeKeys, kWarps, 1>;
+
+// float32 passes P through shared memory, because P V from registers is unrolled and would spill.
+// To make room for that, it takes each of the task's tiles in two steps.
+template <typename T>
+constexpr int kStepKeys = kIsFloat32<T> ? kDecodeKeys / 2 : kDecodeKeys;
+
+// The blocks that a multiprocessor has registers for. The kernel is held to that.
+template <int Dim>
+constexpr int kBlocksByRegisters = Dim <= 128 ? 3 : 2;
 
 template <typename Kv>
 struct Plan {
@@ -20,20 +28,26 @@ struct Plan {
   Sequence sequence;
   LiveTiles live;
   Kv k, v;
+  Matrix mask;     // of the first head
+  int mask_heads;  // how many have a mask of their own
 
   __device__ explicit Plan(const DecodeParams& p)
       : task(p, blockIdx.x),
         sequence(task.sequence(p)),
         live(p, sequence, task.heads(p)),
         k(p.k, sequence, task.kv_head),
-        v(p.v, sequence, task.kv_head) {}
+        v(p.v, sequence, task.kv_head),
+        mask(p.mask.matrix(task.batch, task.heads(p).begin)),
+        mask_heads(p.mask.head_stride == 0 ? 1 : task.heads(p).size()) {}
 };
 
 template <typename T, int Dim, typename Kv>
 struct DecodeShared {
   SharedTile<T, kDecodeRows, Dim> q;
-  SharedTile<T, kDecodeKeys, Dim> k, v;
+  SharedTile<T, kStepKeys<T>, Dim> k, v;
+  std::conditional_t<kIsFloat32<T>, SharedTile<T, kDecodeRows, kStepKeys<T>>, char> pattern;
   Plan<Kv> plan;
+  Query<float> queries[kDecodeRows];  // few tiles need them, so they get no registers
 };
 
 // Each row comes from its own head.
@@ -50,56 +64,100 @@ __device__ __forceinline__ void start_query_load(Tile& tile, const Problem& p,
   }
 }
 
-template <typename T>
-__device__ __forceinline__ void scale_into_logits(
-    Scores& scores, const Problem& p, const LiveTiles& live, Range all,
-    const Query<float> (&queries)[Scores::kThreadRows], int key) {
-  const Range keys{key, key + kDecodeKeys};
+// What a key mask does to the step at `key`. Each warp reads such a mask itself, which spares a
+// decoding step the launches of a summary.
+template <int Keys, typename Kv>
+__device__ __forceinline__ unsigned key_mask_effects(const Problem& p, const Plan<Kv>& plan,
+                                                     int key) {
+  if (!p.has_key_mask) return kShows;
+  const int own = key + ptx::fresh_thread_index() % kWarpSize;
+  unsigned effects = 0;
+  ATTNHEAD_ROLLED
+  for (int head = 0; head < plan.mask_heads; ++head) {
+    Matrix mask = plan.mask;
+    mask.data += head * p.mask.head_stride;
+#pragma unroll
+    for (int i = 0; i < Keys; i += kWarpSize)
+      effects |= key_is_shown(mask, own + i) ? kShows : kChanges;
+  }
+  return union_over_lanes<kWarpSize>(effects);
+}
+
+// The task's next step after the one at `key`, less those that a key mask hides.
+template <int Keys, typename Kv>
+__device__ __forceinline__ int next_keys(const DecodeParams& p, const Plan<Kv>& plan, int key) {
+  do {
+    const int tile = key & -kDecodeKeys;
+    const bool goes_on = key + Keys < smaller(tile + kDecodeKeys, plan.sequence.keys());
+    key = Keys < kDecodeKeys && goes_on ? key + Keys : plan.task.next_keys(p, plan.live, tile);
+  } while (key != LiveTiles::kNone && !(key_mask_effects<Keys>(p, plan, key) & kShows));
+  return key;
+}
+
+template <typename T, typename Scores, typename Kv>
+__device__ __forceinline__ void scale_into_logits(Scores& scores, const Problem& p,
+                                                  const Plan<Kv>& plan, const Query<float>* queries,
+                                                  int key) {
+  const LiveTiles& live = plan.live;
+  const Range all = plan.task.queries, keys{key, key + Scores::kColumns};
   scores.scale(p.scale);
   // With a window for each head, `live` is their union, whose edges are not each head's.
   const bool may_hide = p.windows.present() || live.visible.on_edge(all, keys);
-  if (!TransformSteps(p).any() && !may_hide && !live.summary.changes(all, keys)) return;
+  const bool is_masked =
+      (key_mask_effects<Scores::kColumns>(p, plan, key) | live.summary.effects(all, keys)) &
+      kChanges;
+  if (!TransformSteps(p).any() && !may_hide && !is_masked) return;
+  const auto corner = Scores::fresh_corner();
   scores.for_each([&](float& score, int i, int j) {
-    score = logit<T>(p, queries[i], key + Scores::column(j), score);
+    const Query<float>& query = queries[corner.row + Scores::row_step(i)];
+    score = logit<T>(p, query, key + corner.column + Scores::column_step(j), score);
   });
 }
 
 template <typename T, int Dim, typename Kv>
-__global__ __launch_bounds__(kThreads) void decode(const DecodeParams p) {
+__global__ __launch_bounds__(kThreads, kBlocksByRegisters<Dim>) void decode(const DecodeParams p) {
   if constexpr (ptx::kHasTensorCores) {
+    constexpr int kKeys = kStepKeys<T>;
+    using Scores = RegisterTile<kDecodeRows, kKeys, kWarps, 1>;
     auto& shared = dynamic_shared<DecodeShared<T, Dim, Kv>>();
     const Plan<Kv>& plan = broadcast(shared.plan, [&] { return Plan<Kv>(p); });
     const DecodeTask& task = plan.task;
     if (task.rows.empty()) return;
     // Warps with no row only help to load.
     const bool has_rows = Scores::warp_row() < task.rows.size();
-    Query<float> queries[Scores::kThreadRows];
-#pragma unroll
-    for (int i = 0; i < Scores::kThreadRows; ++i) {
-      const int row = smaller(Scores::row(i), task.rows.size() - 1);
-      queries[i] = Query<float>::of(p, plan.sequence, task.head(p, row), task.query(p, row));
+    if (threadIdx.x < kDecodeRows) {
+      const int row = smaller(threadIdx.x, task.rows.size() - 1);
+      shared.queries[threadIdx.x] =
+          Query<float>::of(p, plan.sequence, task.head(p, row), task.query(p, row));
     }
 
     RegisterTile<kDecodeRows, Dim, kWarps, 1> out;
     OnlineSoftmax<Scores, Scorer<T, true>> softmax;
-    int key = task.first_keys(p, plan.live);
+    KvLoader<kThreads, decltype(shared.k), Kv> loader(p);
+    int key = next_keys<kKeys>(p, plan, task.before_first_keys(p) + kDecodeKeys - kKeys);
     if (key != LiveTiles::kNone) {
       start_query_load(shared.q, p, task);
-      start_load<kThreads>(shared.k, plan.k, key);
+      loader.start(shared.k, plan.k, key);
     }
     for (int next; key != LiveTiles::kNone; key = next) {
-      finish_loads();
-      start_load<kThreads>(shared.v, plan.v, key);
-      next = task.next_keys(p, plan.live, key);
+      loader.finish(shared.k);
+      loader.start(shared.v, plan.v, key);
+      next = next_keys<kKeys>(p, plan, key);
       Scores scores;
       if (has_rows) multiply_onto(scores, operand(shared.q), transposed(shared.k));
 
-      finish_loads();
-      if (next != LiveTiles::kNone) start_load<kThreads>(shared.k, plan.k, next);
+      loader.finish(shared.v);
+      if (next != LiveTiles::kNone) loader.start(shared.k, plan.k, next);
       if (!has_rows) continue;
-      scale_into_logits<T>(scores, p, plan.live, task.queries, queries, key);
+      scale_into_logits<T>(scores, p, plan, shared.queries, key);
       softmax.update(scores).rescale(out);
-      multiply_onto(out, rounded<T>(scores), operand(shared.v));
+      if constexpr (kIsFloat32<T>) {
+        scores.round_into(shared.pattern);
+        __syncwarp();  // a warp reads only its own rows
+        multiply_onto(out, operand(shared.pattern), operand(shared.v));
+      } else {
+        multiply_onto(out, rounded<T>(scores), operand(shared.v));
+      }
     }
 
     softmax.for_each_row([&](int i, float max, float sum) {
@@ -115,20 +173,34 @@ __global__ __launch_bounds__(kThreads) void decode(const DecodeParams p) {
   }
 }
 
-template <typename Kv>
-void launch_for(const Backend& backend, const DecodeParams& p) {
+// Calls action(the call's kernel, its shared memory in bytes, its blocks by registers).
+template <typename Action>
+void with_kernel(const Problem& p, Action action) {
   with_variant(p, [&](auto variant) {
     using T = typename decltype(variant)::Element;
-    constexpr int kDim = decltype(variant)::kDim;
-    launch(backend, decode<T, kDim, Kv>, DecodeTask::count(p), kThreads,
-           sizeof(DecodeShared<T, kDim, Kv>), p);
+    constexpr int kDim = decltype(variant)::kDim, kBlocks = kBlocksByRegisters<kDim>;
+    p.is_paged() ? action(decode<T, kDim, KvPages>, sizeof(DecodeShared<T, kDim, KvPages>), kBlocks)
+                 : action(decode<T, kDim, KvRows>, sizeof(DecodeShared<T, kDim, KvRows>), kBlocks);
   });
 }
 
 }  // namespace
 
 void launch_decode(const Backend& backend, const DecodeParams& p) {
-  p.is_paged() ? launch_for<KvPages>(backend, p) : launch_for<KvRows>(backend, p);
+  with_kernel(p, [&](auto kernel, int shared_bytes, int) {
+    launch(backend, kernel, DecodeTask::count(p), kThreads, shared_bytes, p);
+  });
+}
+
+int resident_decode_blocks(const Backend& backend, const Problem& p) {
+  constexpr int kReserved = 1024;  // of a multiprocessor's shared memory, for each block
+  int blocks = 0;
+  with_kernel(p, [&](auto, int shared_bytes, int by_registers) {
+    const int by_memory =
+        (backend.shared_bytes_per_block() + kReserved) / (shared_bytes + kReserved);
+    blocks = smaller(by_registers, by_memory);
+  });
+  return blocks;
 }
 
 }  // namespace attnhead::cuda::sm80

@@ -40,8 +40,7 @@ __device__ __forceinline__ void for_each_tile(const Problem& p, typename Tiles::
                                               Action action) {
   const Head<float>& head = shared.head;
   const auto load_keys = [&](int from, int stage) {
-    const int key =
-        head.next_keys<V::kGeneral>(shared.place.rows, from, Tiles::kKeys, Tiles::kKeys);
+    const int key = head.next_keys(shared.place.rows, from, Tiles::kKeys, Tiles::kKeys);
     if (key != head.kNone) start_load<Tiles::kThreads>(shared.k[stage], head.k.find(key));
     return key;
   };
@@ -66,8 +65,9 @@ __global__ __launch_bounds__(Tiles::kThreads, Tiles::kResidentBlocks) void fused
     constexpr int kRows = Scores::kThreadRows;
     auto& shared = dynamic_shared<typename Tiles::Shared>();
     const Place& place = broadcast(shared.place, [&] {
-      const Place own = launch.schedule.assign(p, blockIdx.x).place;
+      const Place own = launch.schedule.assigned(p, blockIdx.x).place;
       shared.head = Head<float>(p, own.sequence, own.head);
+      shared.head.find_unmasked_keys(p);
       return own;
     });
     if (place.rows.empty()) return;

@@ -15,8 +15,10 @@ struct BackwardLaunch : Scheduled<AttentionBackwardParams> {
 using Plan = sm90::Plan<BackwardHead>;
 
 template <typename V>
-__device__ __forceinline__ int next_queries(const Plan& plan, int query) {
-  return plan.head.next_queries<V::kGeneral>(plan.place().rows, query, BackwardTiles<V>::kQueries);
+__device__ __forceinline__ int next_queries(const BackwardLaunch& launch, const Plan& plan,
+                                            int query) {
+  return plan.head.next_queries(plan.place().rows, query, BackwardTiles<V>::kQueries,
+                                launch.schedule.query_step);
 }
 
 template <typename V>
@@ -25,12 +27,17 @@ __device__ __forceinline__ void make_plans(typename BackwardTiles<V>::Shared& sh
   plan_tasks(
       shared, launch,
       [&](Plan& plan) {
-        new (&plan.head)
-            BackwardHead(launch.p, plan.place().sequence, plan.head_index, plan.work.q_copy);
+        const Sequence& sequence = plan.place().sequence;
+        Head<float>* const head = &plan.head;
+        write_by_one_lane([&] { new (head) Head<float>(launch.p, sequence, plan.head_index); });
+        write_by_one_lane([&] {
+          new (&plan.head.backward)
+              HeadGradients(launch.p, sequence, plan.head_index, plan.work.q_copy);
+        });
       },
-      [](const Plan& plan) {
+      [&](const Plan& plan) {
         const int end = plan.head.visible.queries_seeing(plan.place().rows).end;
-        return Range{next_queries<V>(plan, 0), end};
+        return Range{next_queries<V>(launch, plan, plan.work.first_query), end};
       });
 }
 
@@ -71,6 +78,7 @@ class Loader {
 
   // Returns the next live tile's first query.
   __device__ __forceinline__ int load_queries(const Plan& plan, int query) {
+    const int next = next_queries<V>(launch_, plan, query + launch_.schedule.query_step);
     const int stage = queries_.acquire();
     const Rows rows = plan.place().sequence.queries_of(plan.head_index);
     const unsigned bytes =
@@ -81,14 +89,28 @@ class Loader {
     for (int row = ptx::fresh_thread_index() % kWarpSize; row < Tiles::kQueries; row += kWarpSize) {
       start_terms_load(shared_.terms[stage][row], plan.head, query + row);
     }
-    const int next = next_queries<V>(plan, query + Tiles::kQueries), key = plan.place().rows.begin;
-    const bool on_edge =
-        Tiles::kTransposed &&
-        plan.head.visible.on_edge({query, query + Tiles::kQueries}, {key, key + Tiles::kKeys});
+    const int key = plan.place().rows.begin;
+    const bool on_edge = Tiles::kTransposed && plan.head.has_edge({query, query + Tiles::kQueries},
+                                                                  {key, key + Tiles::kKeys});
+    if (on_edge) find_seeing_queries(plan.head, key, query, shared_.seeing[stage]);
     if (is_first_lane()) shared_.steps[stage] = {query, next == LiveTiles::kNone, on_edge};
     finish_copies();
     queries_.publish(bytes);
     return next;
+  }
+
+  __device__ __forceinline__ static void find_seeing_queries(const BackwardHead& head,
+                                                             int first_key, int query,
+                                                             SeeingQueries* per_key) {
+    ATTNHEAD_ROLLED
+    for (int row = ptx::fresh_thread_index() % kWarpSize; row < Tiles::kKeys; row += kWarpSize) {
+      const Range key{first_key + row, first_key + row + 1}, step{query, query + Tiles::kQueries};
+      const bool is_shown = key.begin < head.visible.keys &&
+                            (head.is_unmasked(key) || key_is_shown(head.mask, key.begin));
+      const Range seeing =
+          is_shown ? head.visible.queries_seeing(key).clipped(step).within(step) : Range{};
+      per_key[row] = {short(seeing.begin), short(seeing.end)};
+    }
   }
 
   typename Tiles::Shared& shared_;
@@ -109,7 +131,7 @@ class Consumer {
   __device__ __forceinline__ void run() {
     for (; !next_plan().is_end(); plans_.release()) {
       PerKey grad_k, grad_v;
-      keys_.acquire();
+      keys().acquire();
       for (;; plans_.release()) {
         const Plan& plan = next_plan();
         for (bool more = plan.has_steps(); more; queries_.release()) {
@@ -119,7 +141,7 @@ class Consumer {
         }
         if (plan.ends_tile()) break;
       }
-      keys_.release();
+      keys().release();
       store(next_plan().work, grad_k, grad_v);
       if constexpr (Tiles::kTmaAdds) finish_additions();
     }
@@ -128,6 +150,11 @@ class Consumer {
  private:
   __device__ __forceinline__ const Plan& next_plan() const {
     return shared_.plans[plans_.acquire()];
+  }
+
+  // Made anew from the plan, for want of a register to keep its place in.
+  __device__ __forceinline__ Reader<1> keys() const {
+    return Reader<1>(shared_.key_ring, shared_.plans[plans_.stage()].tiles_before);
   }
 
   __device__ __forceinline__ void store(const Assignment& work, PerKey& grad_k, PerKey& grad_v) {
@@ -146,7 +173,6 @@ class Consumer {
   const float& scale_;
   const Products<V::kGeneral> products_;
   Reader<2> plans_{shared_.plan_ring};
-  Reader<1> keys_{shared_.key_ring};
   Reader<Tiles::kStages> queries_{shared_.query_ring};
 };
 
@@ -179,14 +205,13 @@ void launch_backward(const Backend& backend, const AttentionBackwardParams& p) {
     const Schedule schedule(p, TileGrid::kKeys, Tiles::kQueries, Tiles::kKeys,
                             backend.multiprocessors(), splits,
                             kCachedBytes / head_bytes / (group_size(p) / splits.heads));
-    launch_persistent<Tiles::kConsumers, hopper_backward<V>>(
-        backend, sizeof(typename Tiles::Shared),
-        BackwardLaunch{{schedule, p},
-                       V::Score::scale_of(p),
-                       {p.q, Tiles::kQueries},
-                       {p.grad_out, Tiles::kQueries},
-                       {p.k, Tiles::kKeys},
-                       {p.v, Tiles::kKeys}});
+    BackwardLaunch launch{{schedule, p},          V::Score::scale_of(p),
+                          {p.q, Tiles::kQueries}, {p.grad_out, Tiles::kQueries},
+                          {p.k, Tiles::kKeys},    {p.v, Tiles::kKeys}};
+    for (; int(launch.schedule.round) < splits.rounds; ++launch.schedule.round) {
+      launch_persistent<Tiles::kConsumers, hopper_backward<V>>(
+          backend, sizeof(typename Tiles::Shared), launch);
+    }
   });
 }
 

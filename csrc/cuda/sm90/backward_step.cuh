@@ -8,6 +8,11 @@
 
 namespace attnhead::cuda::sm90 {
 
+// Those of a step's queries that see one key.
+struct alignas(4) SeeingQueries {
+  short begin, end;
+};
+
 template <typename V>
 struct BackwardTiles {
   using T = typename V::Element;
@@ -41,6 +46,8 @@ struct BackwardTiles {
     RowTerms terms[kStages][kQueries];
     Plan plans[2];
     Step steps[kStages];
+    // For transposed scores on an edge. The loader works it out, as the consumers lack registers.
+    SeeingQueries seeing[kStages][kTransposed ? kKeys : 1];
     Ring<2> plan_ring;
     Ring<1> key_ring;
     Ring<kStages> query_ring;
@@ -74,9 +81,9 @@ struct BackwardStep {
     }
     finish<1>(grad_q);
     if constexpr (Tiles::kTmaAdds) {
-      start_adding(grad_q, shared.for_grad_q, plan.head.grad_q, step.first);
+      start_adding(grad_q, shared.for_grad_q, plan.head.backward.grad_q, step.first);
     } else {
-      plan.head.grad_q.template add<SumsLayout::kPanels>(grad_q, step.first);
+      plan.head.backward.grad_q.template add<SumsLayout::kPanels>(grad_q, step.first);
     }
     finish(grad_k);
     pin(grad_v);
@@ -97,9 +104,7 @@ struct BackwardStep {
     products.start(pattern, operand(shared.k), transposed(q));
     products.start(grad, operand(shared.v), transposed(grad_out));
     finish<1>(pattern);
-    if (step.on_edge) {
-      hide_on_edge_transposed(pattern, plan.head.visible, plan.place().rows.begin, step.first);
-    }
+    if (step.on_edge) hide_unseen(pattern);
     pattern.for_each([&](float& score, int, int j) {
       const RowTerms& query = terms[Scores::column_step(j)];
       score = V::Score::exp(__fmul_rn(score, scale) - query.shift) * query.normalizer;
@@ -121,6 +126,19 @@ struct BackwardStep {
 
     products.start(grad_q, transposed(shared.grad_scores[stage]), operand(shared.k));
     products.start_onto(grad_k, rounded_grad, operand(q));
+  }
+
+  template <typename Scores>
+  __device__ __forceinline__ void hide_unseen(Scores& scores) const {
+    Range own;
+    scores.for_each([&](float& score, int i, int j) {
+      if (j == 0) {
+        const auto corner = Scores::fresh_corner();
+        const SeeingQueries seeing = shared.seeing[stage][corner.row + Scores::row_step(i)];
+        own = Range{seeing.begin, seeing.end}.within({corner.column, corner.column});
+      }
+      score = hide_unless(own.contains(Scores::column_step(j)), score);
+    });
   }
 
   // P and dS pass through shared memory. Each meeting also frees the other of the two: before it,

@@ -47,14 +47,16 @@ struct Forward {
   };
 
   __device__ __forceinline__ static int next_keys(const Plan& plan, int key) {
-    return plan.head.template next_keys<V::kGeneral>(plan.place().rows, key, kKeys, kKeys);
+    return plan.head.next_keys(plan.place().rows, key, kKeys, kKeys);
   }
 
   __device__ __forceinline__ static void make_plans(Shared& shared, const ForwardLaunch& launch) {
     plan_tasks(
         shared, launch,
         [&](Plan& plan) {
-          new (&plan.head) Head<float>(launch.p, plan.place().sequence, plan.head_index);
+          write_by_one_lane([&] {
+            new (&plan.head) Head<float>(launch.p, plan.place().sequence, plan.head_index);
+          });
         },
         [](const Plan& plan) {
           return Range{next_keys(plan, 0), plan.head.visible.keys_seen_by(plan.place().rows).end};
@@ -87,11 +89,14 @@ class Forward<V>::Loader {
     const auto keys = [&] { return place.sequence.keys_of(kv_head); };
     const auto load_k = [&](int key) {
       const int stage = k_.acquire();
-      const unsigned bytes = launch_.k.load(shared_.k[stage], keys(), key, k_.filled());
+      const unsigned bytes =
+          launch_.k.load_keys(shared_.k[stage], launch_.p.k, keys(), key, k_.filled());
       const int next = next_keys(plan, key + kKeys);
-      const bool on_edge =
-          !V::kGeneral && plan.head.visible.on_edge(place.rows, {key, key + kKeys});
-      if (is_first_lane()) shared_.steps[stage] = {key, next == LiveTiles::kNone, on_edge};
+      const Range own{key, key + kKeys};
+      const bool on_edge = !V::kGeneral && plan.head.has_edge(place.rows, own);
+      const bool is_masked = !V::kGeneral && !plan.head.is_unmasked(own);
+      if (is_first_lane())
+        shared_.steps[stage] = {key, next == LiveTiles::kNone, on_edge, is_masked};
       k_.publish(bytes);
       after_step(key, next);
       return next;
@@ -104,7 +109,7 @@ class Forward<V>::Loader {
     while (key != LiveTiles::kNone) {
       const int after_next = next == LiveTiles::kNone ? next : load_k(next);
       const unsigned bytes =
-          launch_.v.load_clean(shared_.v[v_.acquire()], launch_.p.v, keys(), key, v_.filled());
+          launch_.v.load_values(shared_.v[v_.acquire()], launch_.p.v, keys(), key, v_.filled());
       if (bytes == 0) finish_copies();
       v_.publish(bytes);
       key = next, next = after_next;
@@ -194,7 +199,10 @@ class Forward<V>::Consumer {
       return shrink;
     } else {
       const Range keys{step.first, step.first + kKeys};
-      if (step.on_edge) hide_on_edge(scores, plan.head.visible, queries, keys);
+      if (step.on_edge) {
+        if (step.is_masked) key_mask_tile(scores, plan.head.mask, keys.begin);
+        hide_on_edge(scores, plan.head.visible, queries, keys);
+      }
       return softmax.update(scores, scale_);
     }
   }
@@ -251,12 +259,13 @@ void launch_forward(const Backend& backend, const AttentionParams& p) {
     const int64_t kv_bytes = int64_t{p.k.rows} * 2 * (p.k.columns + p.v.columns);
     const Schedule schedule(p, TileGrid::kQueries, F::kQueries, F::kKeys, backend.multiprocessors(),
                             {}, kCachedBytes * group_size(p) / kv_bytes);
-    launch_persistent<F::kConsumers, hopper_forward<V>>(backend, sizeof(typename F::Shared),
-                                                        ForwardLaunch{{schedule, p},
-                                                                      V::Score::scale_of(p),
-                                                                      {p.q, F::kQueries},
-                                                                      {p.k, F::kKeys},
-                                                                      {p.v, F::kKeys}});
+    launch_persistent<F::kConsumers, hopper_forward<V>>(
+        backend, sizeof(typename F::Shared),
+        ForwardLaunch{{schedule, p},
+                      V::Score::scale_of(p),
+                      {p.q, F::kQueries},
+                      TileSource::of_cache(p.k, F::kKeys),
+                      TileSource::of_cache(p.v, F::kKeys)});
   });
 }
 

@@ -25,10 +25,12 @@ struct Ring {
 template <int Stages>
 class RingCursor {
  public:
-  __device__ explicit RingCursor(Ring<Stages>& ring) : ring_(ring) {}
+  __device__ explicit RingCursor(Ring<Stages>& ring, unsigned count = 0)
+      : ring_(ring), count_(count) {}
+
+  __device__ int stage() const { return count_ % Stages; }
 
  protected:
-  __device__ int stage() const { return count_ % Stages; }
   __device__ unsigned lap_parity() const { return count_ / Stages % 2; }
   __device__ void advance() {
     ++count_;
@@ -38,7 +40,7 @@ class RingCursor {
   Ring<Stages>& ring_;
 
  private:
-  unsigned count_ = 0;
+  unsigned count_;  // of the stages passed
 };
 
 template <int Stages>
@@ -65,7 +67,8 @@ class Filler : RingCursor<Stages> {
 template <int Stages>
 class Reader : RingCursor<Stages> {
  public:
-  __device__ explicit Reader(Ring<Stages>& ring) : RingCursor<Stages>(ring) {}
+  using RingCursor<Stages>::RingCursor;
+  using RingCursor<Stages>::stage;
 
   // Waits until the next stage is filled, and returns it. It stays the next until `release`.
   __device__ __forceinline__ int acquire() const {
@@ -85,8 +88,8 @@ class Reader : RingCursor<Stages> {
 struct alignas(16) Step {
   int first;  // key or query
   int is_last;
-  int on_edge;  // only for the loops that do not find it out for themselves
-  int unused;
+  int on_edge;    // only for the loops that do not find it out for themselves
+  int is_masked;  // for those too: a key mask may hide some of the keys
 };
 
 }  // namespace attnhead::cuda::sm90

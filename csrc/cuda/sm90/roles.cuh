@@ -19,6 +19,7 @@ struct Plan {
   Assignment work;
   Head head;
   int head_index;
+  unsigned tiles_before;  // in this block
   Range walk;  // from the first live step's key or query, or LiveTiles::kNone, to the last one seen
 
   __device__ const Place& place() const { return work.place; }
@@ -44,29 +45,30 @@ __device__ __forceinline__ unsigned next_turn(const Tensor& counter, unsigned ta
   return __shfl_sync(kAllLanes, turn, 0);
 }
 
-// The planner's warp. describe(plan) fills in its head, and walk(plan) gives its walk. Each is a
-// step by itself, because the warp has few registers.
+// The planner's warp. describe(plan) fills in its head, and walk(plan) gives its walk. All is
+// written in small steps, because the warp has few registers.
 template <typename Shared, typename Launch, typename Describe, typename Walk>
 __device__ __forceinline__ void plan_tasks(Shared& shared, const Launch& launch, Describe describe,
                                            Walk walk) {
   const Schedule& schedule = launch.schedule;
   Filler<2> plans(shared.plan_ring);
-  for (unsigned turn = blockIdx.x, index = 0, member = 0; turn < schedule.tasks();) {
+  for (unsigned turn = blockIdx.x, index = 0, member = 0, tiles = 0; turn < schedule.tasks();) {
     auto& plan = shared.plans[plans.acquire()];
     write_by_one_lane([&] {
-      plan.work = schedule.assign(launch.p, turn, index);
-      plan.head_index = plan.work.heads.begin + member;
+      schedule.assign(plan.work, launch.p, turn, index);
+      plan.head_index = plan.work.heads.begin + member, plan.tiles_before = tiles;
     });
-    const bool is_idle = plan.place().rows.empty();
-    if (!is_idle) {
-      write_by_one_lane([&] { describe(plan); });
+    if (!plan.place().rows.empty()) {
+      describe(plan);
+      write_by_one_lane([&] { plan.head.find_unmasked_keys(launch.p); });
       write_by_one_lane([&] { plan.walk = walk(plan); });
       plans.publish();
       // A task taken too soon could have gone to a block that is free earlier.
       if (plan.ends_task()) ptx::wait_at_barrier(kNextTaskBarrier, 2 * kWarpSize);
+      ++member;
+      if (!plan.ends_tile()) continue;
+      ++tiles;
     }
-    ++member;
-    if (!is_idle && !plan.ends_tile()) continue;
     member = 0, ++index;
     if (plan.work.ends_task) index = 0, turn = next_turn(launch.p.tile_counter, schedule.tasks());
   }

@@ -20,6 +20,18 @@ decltype(cuTensorMapEncodeTiled)* find_encoder() {
 
 }  // namespace
 
+Tensor as_stored(const KvTensor& kv) {
+  Tensor stored = kv;
+  if (!kv.pages.table.present()) return stored;
+  stored.batches = kv.pages.count, stored.batch_stride = kv.pages.stride;
+  stored.rows = kv.rows > 0 ? kv.pages.size : 0;
+  return stored;
+}
+
+TileSource TileSource::of_cache(const KvTensor& kv, int tile_rows) {
+  return {as_stored(kv), kv.pages.table.present() ? kPageStep : tile_rows};
+}
+
 // The tensor is known to be chunked.
 bool tma_can_address(const Tensor& x) {
   const bool has_rows = x.rows == 1 || (x.rows > 1 && x.row_stride != 0);

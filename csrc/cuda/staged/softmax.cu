@@ -38,12 +38,15 @@ __global__ __launch_bounds__(kRowThreads) void softmax_backward(const SoftmaxBac
   if (query >= p.pattern.rows) return;
   const Matrix pattern = block.of(p.pattern), grad = block.of(p.grad_pattern);
 
-  Arithmetic<T> delta = 0;
+  Arithmetic<T> delta = 0, total = 0;
 #pragma unroll kLoadsInFlight
   for (int key = lane; key < pattern.columns; key += kWarpSize) {
-    delta += widen(pattern.at<T>(query, key)) * widen(grad.at<T>(query, key));
+    const Arithmetic<T> weight = widen(pattern.at<T>(query, key));
+    delta += weight * widen(grad.at<T>(query, key)), total += weight;
   }
   delta = sum_over_lanes<kWarpSize>(delta);
+  // Rounded weights do not add up to 1, so a dP that is the same for all would not cancel.
+  if constexpr (sizeof(T) == 2) delta *= softmax_normalizer(sum_over_lanes<kWarpSize>(total));
 #pragma unroll kLoadsInFlight
   for (int key = lane; key < pattern.columns; key += kWarpSize) {
     block.of(p.grad_scores).at<T>(query, key) = narrow<T>(

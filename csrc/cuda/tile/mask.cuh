@@ -99,6 +99,31 @@ __device__ __forceinline__ void mask_tile(Tile& scores, const Matrix& mask, Warp
   }
 }
 
+// For a key mask. Past the mask's end this reads its last key.
+__device__ __forceinline__ bool key_is_shown(const Matrix& mask, int key) {
+  return mask.at<uint8_t>(0, smaller(key, mask.columns - 1));
+}
+
+// Each lane reads every 32nd of its warp's keys, and hands those bits to the lanes that need them.
+template <typename Tile>
+__device__ __forceinline__ void key_mask_tile(Tile& scores, const Matrix& mask, int key) {
+  const unsigned thread = ptx::fresh_thread_index(), lane = thread % kWarpSize;
+  const int first = key + Tile::warp_column(thread / kWarpSize) + lane;
+  unsigned own = 0;
+#pragma unroll
+  for (int across = 0; across < Tile::kWarpColumns; across += kWarpSize) {
+    own |= key_is_shown(mask, first + across) << across / kWarpSize;
+  }
+  constexpr int kSpanValues = smaller(Tile::kWarpColumns, kWarpSize) / Tile::kLanesPerRow;
+#pragma unroll
+  for (int j = 0; j < kSpanValues; ++j) {
+    const unsigned shown = __shfl_sync(kAllLanes, own, lane % 4 * 2 + Tile::column_step(j));
+    scores.for_each([=](float& score, int, int column) {
+      if (column % kSpanValues == j) score = hide_unless(shown >> column / kSpanValues & 1, score);
+    });
+  }
+}
+
 // The tile starts at `query`, and at a `key` that is a multiple of its width.
 template <typename Tile>
 __device__ __forceinline__ void sparse_mask_tile(Tile& scores, const Problem& p,

@@ -39,27 +39,14 @@ __device__ __forceinline__ void hide_on_edge(Tile& scores, const Visible& visibl
   }
 }
 
-// The same for scores [keys, queries], which start at `first_key` and `first_query`.
-template <typename Tile>
-__device__ __forceinline__ void hide_on_edge_transposed(Tile& scores, const Visible& visible,
-                                                        int first_key, int first_query) {
-  const auto corner = Tile::fresh_corner();
-  const int query = first_query + corner.column;
-  scores.for_each([&](float& score, int i, int j) {
-    const int key = first_key + corner.row + Tile::row_step(i);
-    const Range seeing = key < visible.keys ? visible.queries_seeing({key, key + 1}) : Range{};
-    score = hide_unless(seeing.within({query, query}).contains(Tile::column_step(j)), score);
-  });
-}
-
 // A tile of scores in registers, as common/transform.h wants it. T is the inputs' type.
-template <typename T, typename Tile, typename Stages, typename Derivatives>
+template <typename T, typename Tile, typename Stages, typename Derivatives, typename Kv>
 struct TileScores {
   Tile& scores;
   Stages& stages;
   Derivatives& derivatives;
   const Problem& p;
-  const Head<float>& head;
+  const Head<float, Kv>& head;
   const Range queries, keys;
 
   template <typename Curve>
@@ -117,18 +104,20 @@ struct Scorer {
   }
 
   // The tile starts at the first of `queries` and at `key`, and may hang over the ends.
-  template <typename Tile, typename Stages, typename Derivatives = NoDerivatives>
+  template <typename Tile, typename Stages, typename Kv, typename Derivatives = NoDerivatives>
   __device__ __forceinline__ static void apply(Tile& scores, Stages& stages, const Problem& p,
-                                               const Head<float>& head, Range queries, int key,
+                                               const Head<float, Kv>& head, Range queries, int key,
                                                Derivatives derivatives = {}) {
     const float scale = scale_of(p);
     scores.for_each([=](float& score, int, int) { score = __fmul_rn(score, scale); });
-    TileScores<T, Tile, Stages, Derivatives> tile{
-        scores, stages, derivatives, p, head, queries, {key, key + Tile::kColumns}};
+    const Range keys{key, key + Tile::kColumns};
     if constexpr (General) {
+      TileScores<T, Tile, Stages, Derivatives, Kv> tile{scores, stages,  derivatives, p,
+                                                        head,   queries, keys};
       to_logits<float>(p, tile);
-    } else {
-      tile.hide_unseen();
+    } else if (head.has_edge(queries, keys)) {
+      if (!head.is_unmasked(keys)) key_mask_tile(scores, head.mask, key);
+      hide_on_edge(scores, head.visible, queries, keys);
     }
   }
 };

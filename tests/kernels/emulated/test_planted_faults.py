@@ -90,7 +90,7 @@ def test_a_wrong_swizzle_of_ours_gives_wrong_numbers(ours):
     """ldmatrix is told no layout, so only the accuracy rule can see this."""
     kernel, ptx = ours.find()
     faulty = each_change(ptx, r"(xor\.b32\s+%r\d+, %r\d+), 32;", r"\1, 64;")[0]
-    with emulator.replacing(kernel, faulty), pytest.raises(AssertionError, match="found="):
+    with emulator.replacing(kernel, faulty), pytest.raises(AssertionError, match="off by"):
         ours.check()
 
 

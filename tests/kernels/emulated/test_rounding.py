@@ -86,5 +86,5 @@ def test_one_tf32_product_would_not_do():
         rest = r"sub\.rn\.f32\s+(%\w+),.*;"  # of a value, beside its nearest TF32
         faulty, changes = re.subn(rest, r"mov.b32 \1, 0;", emulator.kernel_ptx(80)[kernel])
         assert changes > 0
-        with emulator.replacing(kernel, faulty), pytest.raises(AssertionError, match="found="):
+        with emulator.replacing(kernel, faulty), pytest.raises(AssertionError, match="off by"):
             assert_attention_accurate(ah.attention, inputs, trains=False)

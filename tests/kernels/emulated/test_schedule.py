@@ -1,21 +1,26 @@
 """The launchers' schedules fill a GPU, and splitting work changes no result."""
 
 import itertools
+import math
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
 import attnhead_ext as ah
 import emulator
-from attnhead_ext._accuracy import value_and_gradients
+from attnhead_ext._accuracy import training_errors, value_and_gradients
+from attnhead_ext.kernels import _workspace
 from busy_share import CALLS, MULTIPROCESSORS, Call, busy_share
 from kernel_report import USEFUL_OPERATIONS
-from machine_code import short_name
+from machine_code import assemble, blocks_per_multiprocessor, short_name
 from sequences import assert_packed_accurate, packed_qkv
 from targets import (
     SEEDS,
     Target,
     assert_attention_accurate,
+    assert_passed,
     deterministic,
     with_options,
     with_seeds,
@@ -57,10 +62,11 @@ def test_real_models_calls_keep_80_percent_of_the_gpu_busy(call, architecture):
 
 
 def test_the_busy_share_counts_set_up_and_idle_time():
-    assert busy_share([[3], [3]], 2) == 6 / 8
-    assert busy_share([[3]], 2) == 3 / 8
-    assert busy_share([[1], [1], [3]], 2) == 5 / 12
-    assert busy_share([[3], [1, 1]], 2) == 5 / 8
+    assert busy_share([[[3], [3]]], 2) == 6 / 8
+    assert busy_share([[[3]]], 2) == 3 / 8
+    assert busy_share([[[1], [1], [3]]], 2) == 5 / 12
+    assert busy_share([[[3], [1, 1]]], 2) == 5 / 8
+    assert busy_share([[[3]], [[3]]], 2) == 6 / 16
 
 
 @each_fused_backward
@@ -117,6 +123,46 @@ def test_deterministic_backward_is_fused_and_ignores_the_order_of_blocks(
             assert_attention_accurate(ah.attention, inputs, **options)
     for first, second in itertools.pairwise(results):
         assert all(map(torch.equal, first, second))
+
+
+@each_fused_backward
+@pytest.mark.parametrize("copies", [1, 2])
+def test_splits_that_share_a_copy_of_the_sums_take_turns(architecture, dtype, dim, copies):
+    """Four splits of the keys, so two rounds or four. The mask hides whole tiles of queries."""
+    inputs, query = HOST.qkv(520, 512, dim, dtype, heads=(1, 1)), torch.arange(520)[:, None]
+    mask = (query < 130) | (query >= 390) | (torch.arange(512) >= 256)
+    attend, results = partial(ah.attention, mask=mask if copies == 1 else None, causal=True), []
+    floats = copies * math.prod(emulator.load().Cuda.sums_shape(520, dim, dim))
+    with deterministic(), mock.patch.object(_workspace, "_MOST_FLOATS_IN_COPIES", floats):
+        for order in ("forward", "reverse"):
+            with on_gpu(architecture, order), emulator.counting() as launches:
+                results.append(value_and_gradients(attend, inputs, inputs[0]))
+            assert len(named(launches, "_backward")) == 4 // copies
+    assert all(map(torch.equal, *results))
+    exact = partial(ah.reference.attention, **attend.keywords)
+    assert_passed(training_errors(results[0], exact, inputs, inputs[0]))
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize(
+    ("dtype", "dim"), [(torch.bfloat16, 64), (torch.bfloat16, 128), (torch.float32, 128)], ids=str
+)
+@pytest.mark.parametrize("batch", [1, 4, 16])
+def test_decoding_fills_whole_waves_of_the_blocks_that_fit(architecture, dtype, dim, batch):
+    q, k = torch.empty(batch, 32, 1, dim, dtype=dtype), torch.empty(batch, 8, 1, dim, dtype=dtype)
+    cache, multiprocessors = k.expand(-1, -1, 32768, -1), {80: 108, 90: 132}[architecture]
+    with on_gpu(architecture, "forward", multiprocessors), emulator.counting(False) as launches:
+        ah.attention(q, cache, cache)
+    (launch,) = named(launches, "decode")
+    code = assemble(emulator.kernel_ptx(architecture)[launch.kernel], architecture)
+    resident = min(
+        blocks_per_multiprocessor(
+            architecture, code.registers, launch.threads, launch.shared_bytes
+        ),
+        3,
+    )
+    wave = resident * multiprocessors
+    assert launch.blocks >= 0.9 * math.ceil(launch.blocks / wave) * wave
 
 
 def test_without_deterministic_mode_the_order_of_blocks_shows():

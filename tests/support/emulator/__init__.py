@@ -8,12 +8,10 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-import torch
-from torch.utils.dlpack import to_dlpack
 
 import toolchain
 from attnhead_ext import kernels
-from attnhead_ext.kernels import _backend, _build, _verdict
+from attnhead_ext.kernels import _backend, _build, _first_use, _verdict
 
 ORDERS = ("forward", "reverse", "random")
 
@@ -65,21 +63,14 @@ class _Relabelling:
         member = getattr(self._cuda, name)
         if not inspect.ismethod(member):
             return member
-        return lambda *arguments: member(*map(self._relabelled, arguments))
-
-    def _relabelled(self, argument):
-        if isinstance(argument, torch.Tensor):
-            return self._module.on_device(to_dlpack(argument), self._device)
-        if isinstance(argument, tuple):
-            return argument._make(map(self._relabelled, argument))
-        return argument
+        return functools.partial(self._module.call_on, self._device, member)
 
 
 @contextmanager
 def emulating(architecture, order="random", kernel="sm80", multiprocessors=None):
     """Sends CPU tensors to the CUDA back end, on an emulated GPU of that architecture.
 
-    `kernel` stands for ATTNHEAD_KERNEL. With None the recorded verdict is read anew, and chooses.
+    `kernel` stands for ATTNHEAD_KERNEL. With None a verdict chooses, as in a new program.
     The GPU has 4 multiprocessors, unless 108 or 132 are asked for.
     """
     module, device = _prepare(architecture, order, multiprocessors)
@@ -89,6 +80,7 @@ def emulating(architecture, order="random", kernel="sm80", multiprocessors=None)
 
     with (
         mock.patch.multiple(_backend, backend_for=backend_for, _passed_over={}),
+        mock.patch.object(_first_use, "_known", {}),
         mock.patch.object(kernels, "is_on_host", return_value=False),
         mock.patch.object(_verdict, "setup_of", return_value=setup_of(architecture)),
         _backend.cuda_kernel(kernel),
@@ -109,9 +101,8 @@ def launch_ptx(
 ):
     """Runs any kernel. `parameters` holds each one's bytes, and it may touch only `tensors`."""
     module, device = _prepare(architecture, order)
-    reachable = [module.on_device(to_dlpack(tensor), device) for tensor in tensors]
-    module.launch_ptx(ptx, device, grid, threads, shared_bytes, parameters)
-    del reachable
+    launch = (ptx, device, grid, threads, shared_bytes, parameters, tensors)
+    module.call_on(device, module.launch_ptx, *launch)
 
 
 @functools.cache

@@ -23,6 +23,8 @@ PTX_FLAGS += [f"-gencode=arch=compute_{n},code=compute_{n}" for n in ("75", "80"
 EMULATOR_FLAGS = ["-std=c++20", "-O3", "-march=native", "-fwrapv", "-fno-strict-aliasing", "-Wall"]
 # Without -Bsymbolic, the real runtime that torch loads would take the stand-ins' place.
 LINK_FLAGS = ["-shared", "-fopenmp", "-Wl,-Bsymbolic"]
+# Every tensor reaches the bindings through `describe`, so module.cpp relabels it there.
+LINK_FLAGS.append("-Wl,--wrap=_ZN8attnhead8bindings8describeEN8pybind116handleE")
 
 
 def _commands(cuda):

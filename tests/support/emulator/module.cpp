@@ -22,26 +22,31 @@ Span span_of(const DLTensor& tensor) {
   return {begin, begin + elements * tensor.dtype.bits / 8};
 }
 
-// A host tensor under a GPU's label. Kernels may touch its memory for as long as this lives.
-struct Disguise : DLManagedTensor {
-  py::capsule original;
-  GlobalMemory::Handle memory;
-};
+// The GPU whose label host tensors get, while a binding runs.
+std::optional<int> posing_device;
 
-py::capsule on_device(const py::capsule& original, int device) {
-  const DLManagedTensor& source = *original.get_pointer<DLManagedTensor>();
-  auto* disguise = new Disguise{source, original, global_memory().add(span_of(source.dl_tensor))};
-  disguise->dl_tensor.device = {kDLCUDA, device};
-  return py::capsule(static_cast<DLManagedTensor*>(disguise), "dltensor", [](void* pointer) {
-    auto* disguise = static_cast<Disguise*>(static_cast<DLManagedTensor*>(pointer));
-    global_memory().remove(disguise->memory);
-    delete disguise;
-  });
+// Kernels may touch the tensor's memory until the call ends.
+DLTensor on_device(DLTensor tensor) {
+  if (!posing_device || tensor.device.device_type != kDLCPU) return tensor;
+  global_memory().add(span_of(tensor));
+  tensor.device = {kDLCUDA, *posing_device};
+  return tensor;
 }
 
-// Runs PTX from another compiler. `arguments` holds each parameter's bytes.
+py::object call_on(int device, const py::function& binding, const py::args& arguments) {
+  struct Posing {
+    ~Posing() { posing_device.reset(), global_memory().clear(); }
+  } posing;
+  posing_device = device;
+  return binding(*arguments);
+}
+
+// Runs PTX from another compiler, which may touch `tensors`. `arguments` has each parameter's
+// bytes.
 void launch_ptx(const std::string& ptx, int device, Index3 grid, unsigned threads,
-                size_t shared_bytes, const std::vector<std::string>& arguments) {
+                size_t shared_bytes, const std::vector<std::string>& arguments,
+                const py::iterable& tensors) {
+  for (const py::handle tensor : tensors) attnhead::bindings::describe(tensor);
   const Program program = decode(parse_kernel(ptx));
   const std::vector<Parameter>& parameters = program.syntax.parameters;
   if (arguments.size() != parameters.size())
@@ -104,6 +109,11 @@ int device_number(int architecture, std::optional<int> multiprocessors) {
 
 }  // namespace
 
+// The linker sends the bindings' calls of `describe` here. See build.py.
+DLTensor real_describe(py::handle) asm("__real__ZN8attnhead8bindings8describeEN8pybind116handleE");
+DLTensor describe(py::handle) asm("__wrap__ZN8attnhead8bindings8describeEN8pybind116handleE");
+DLTensor describe(py::handle tensor) { return on_device(real_describe(tensor)); }
+
 PYBIND11_MODULE(_emulated, module) {
   attnhead::bindings::bind_cuda(module);
   py::enum_<Order>(module, "Order")
@@ -116,7 +126,8 @@ PYBIND11_MODULE(_emulated, module) {
       .def_readonly("tile_keys", &TaskSteps::tile_keys)
       .def_readonly("tasks", &TaskSteps::tasks);
   module.def("device_number", device_number, py::arg(), py::arg() = py::none());
-  module.def("on_device", on_device);
+  module.def("call_on", call_on);
+  module.def("device_changes", [] { return runtime().device_changes; });
   module.def("launch_ptx", launch_ptx);
   module.def("kernel_ptx", kernel_ptx);
   module.def("set_order", [](Order order) { runtime().order = order; });

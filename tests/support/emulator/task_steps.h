@@ -26,15 +26,17 @@ inline TaskSteps task_steps(const std::string& parameters) {
   const bool walks_keys = schedule.side == TileGrid::kQueries;
   const int size = walks_keys ? schedule.tile_keys : schedule.tile_queries;
 
+  const int step = walks_keys ? size : schedule.query_step;
+
   const auto steps_of = [&](const cuda::Assignment& work) {
     int steps = 0;
     for (int head = work.heads.begin; head < work.heads.end; ++head) {
       const LiveTiles live(p, work.place.sequence, {head, head + 1});
       const auto next = [&](int from) {
         return walks_keys ? live.next_keys(work.place.rows, from, size, size)
-                          : live.next_queries(work.place.rows, from, size);
+                          : live.next_queries(work.place.rows, from, size, step);
       };
-      for (int first = next(0); first != LiveTiles::kNone; first = next(first + size)) ++steps;
+      for (int at = next(work.first_query); at != LiveTiles::kNone; at = next(at + step)) ++steps;
     }
     return steps;
   };
@@ -42,7 +44,7 @@ inline TaskSteps task_steps(const std::string& parameters) {
   for (unsigned turn = 0; turn < schedule.tasks(); ++turn) {
     std::vector<int>& tiles = found.tasks.emplace_back();
     for (unsigned index = 0, more = true; more; ++index) {
-      const cuda::Assignment work = schedule.assign(p, turn, index);
+      const cuda::Assignment work = schedule.assigned(p, turn, index);
       if (!work.place.rows.empty()) tiles.push_back(steps_of(work));
       more = !work.ends_task;
     }

@@ -12,6 +12,12 @@ void branch(Decoder& d) {
 
 void leave(Decoder& d) { d.emit({.flow = Instruction::Flow::kExit}); }
 
+void trap(Decoder& d) {
+  d.emit([](Warp&, LaneMask lanes) {
+    if (lanes) fail("trap");
+  });
+}
+
 // The manual leaves open which lane is elected, but it is always the same one.
 void elect(Decoder& d) {
   d.require({"sync"});
@@ -44,8 +50,8 @@ void shuffle(Decoder& d) {
   });
 }
 
-const Opcodes kOpcodes{
-    {"bra", branch}, {"ret", leave}, {"exit", leave}, {"elect", elect}, {"shfl", shuffle}};
+const Opcodes kOpcodes{{"bra", branch}, {"ret", leave},   {"exit", leave},
+                       {"trap", trap},  {"elect", elect}, {"shfl", shuffle}};
 
 }  // namespace
 }  // namespace emulator

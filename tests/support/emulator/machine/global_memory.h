@@ -1,8 +1,9 @@
 // The host memory that kernels may touch: the spans of the tensors passed to the current call.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
-#include <list>
+#include <vector>
 
 #include "fault.h"
 
@@ -24,10 +25,11 @@ inline void require_aligned(const char* space, uint64_t address, size_t size) {
 
 class GlobalMemory {
  public:
-  using Handle = std::list<Span>::iterator;
-
-  Handle add(Span span) { return spans_.insert(spans_.end(), span); }
-  void remove(Handle handle) { spans_.erase(handle); }
+  void add(Span span) {
+    const auto has_it = [&](Span x) { return x.begin <= span.begin && span.end <= x.end; };
+    if (std::ranges::none_of(spans_, has_it)) spans_.push_back(span);
+  }
+  void clear() { spans_.clear(); }
 
   char* locate(uint64_t address, size_t size) const {
     require_aligned("global", address, size);
@@ -42,7 +44,7 @@ class GlobalMemory {
   }
 
  private:
-  std::list<Span> spans_;
+  std::vector<Span> spans_;
 };
 
 inline GlobalMemory& global_memory() {

@@ -10,13 +10,10 @@
 namespace emulator {
 namespace {
 
-thread_local const Device* current_device = nullptr;
+thread_local const Device* current_device = &kDevices[0];
 thread_local std::string last_failure;
 
-const Device& device() {
-  if (!current_device) fail("no device was set");
-  return *current_device;
-}
+const Device& device() { return *current_device; }
 
 const Device& device_numbered(int number) {
   if (number < 0 || number >= std::ssize(kDevices)) fail("there is no device ", number);
@@ -76,7 +73,12 @@ cudaError_t __cudaLaunchKernel(cudaKernel_t, dim3, dim3, void**, size_t, cudaStr
 const char* cudaGetErrorString(cudaError_t) { return last_failure.c_str(); }
 
 cudaError_t cudaSetDevice(int number) {
-  return as_status([&] { current_device = &device_numbered(number); });
+  return as_status([&] { current_device = &device_numbered(number), ++runtime().device_changes; });
+}
+
+cudaError_t cudaGetDevice(int* number) {
+  *number = current_device - kDevices;
+  return cudaSuccess;
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int number) {

@@ -49,6 +49,7 @@ struct Runtime {
   std::map<std::string, std::string> replaced_ptx;  // by kernel name, for planting faults
   bool counting = false, running = true;  // without running, launches are only checked and listed
   std::vector<Launched> launched;
+  int device_changes = 0;  // calls of cudaSetDevice
 
   // `arguments` points to each parameter's bytes. A fault's report names the kernel.
   void launch(const Device& device, const Program& program, Index3 grid, unsigned threads,

@@ -1,6 +1,8 @@
 // Fused attention, backward: dQ = scale dS K,  dK = scale dS^T Q,  dV = P^T dO.
 // A block owns one tile of keys and keeps its dK and dV in registers. It walks over the queries
 // that see them, in each of its heads, and adds its part of dQ to the workspace.
+#pragma once
+
 #include "cuda/fused/kernels.h"
 #include "cuda/fused/score_gradients.cuh"
 #include "cuda/tile/multiply.cuh"
@@ -50,7 +52,7 @@ __device__ __forceinline__ void start_query_loads(typename Tiles::Shared& shared
   const BackwardHead& head = shared.head;
   if (query == head.kNone) return;
   start_load<Tiles::kThreads>(shared.q, head.q, query);
-  start_load<Tiles::kThreads>(shared.grad_out, head.grad_out, query);
+  start_load<Tiles::kThreads>(shared.grad_out, head.backward.grad_out, query);
   if (const int row = ptx::fresh_thread_index(); row < Tiles::kQueries) {
     start_terms_load(shared.terms[row], head, query + row);
   }
@@ -71,13 +73,13 @@ __device__ __forceinline__ void score_gradients(typename Tiles::Shared& shared,
 
 template <typename V, typename Tiles>
 __device__ __forceinline__ void key_tile_gradients(typename Tiles::Shared& shared,
-                                                   const AttentionBackwardParams& p) {
+                                                   const AttentionBackwardParams& p, int step) {
   constexpr int kThreads = Tiles::kThreads, kQueries = Tiles::kQueries;
   const Assignment& work = shared.work;
   const Place& place = work.place;
   const auto own = [&](const Tensor& x) { return place.sequence.per_key(x, place.head); };
   const auto next_queries = [&](int query) {
-    return shared.head.template next_queries<V::kGeneral>(place.rows, query, kQueries);
+    return shared.head.next_queries(place.rows, query, kQueries, step);
   };
 
   typename Tiles::PerKey grad_k, grad_v;
@@ -86,9 +88,12 @@ __device__ __forceinline__ void key_tile_gradients(typename Tiles::Shared& share
   start_load<kThreads>(shared.v, v.find(place.rows.begin));
   ATTNHEAD_ROLLED
   for (int index = work.heads.begin; index < work.heads.end; ++index) {
-    const BackwardHead& head =
-        broadcast(shared.head, [&] { return BackwardHead(p, place.sequence, index, work.q_copy); });
-    int query = next_queries(0);
+    const BackwardHead& head = broadcast(shared.head, [&] {
+      BackwardHead own{{p, place.sequence, index}, {p, place.sequence, index, work.q_copy}};
+      own.find_unmasked_keys(p);
+      return own;
+    });
+    int query = next_queries(work.first_query);
     start_query_loads<Tiles>(shared, query);
 
     for (int next; query != head.kNone; query = next) {
@@ -97,14 +102,14 @@ __device__ __forceinline__ void key_tile_gradients(typename Tiles::Shared& share
       __syncthreads();
       multiply_onto(grad_v, transposed(shared.pattern), operand(shared.grad_out));
       multiply_onto(grad_k, transposed(shared.grad_scores), operand(shared.q));
-      next = next_queries(query + kQueries);
+      next = next_queries(query + step);
       __syncthreads();
 
       // The next tile of queries loads while dQ is computed and added.
       start_query_loads<Tiles>(shared, next);
       typename Tiles::PerQuery grad_q;
       multiply_onto(grad_q, operand(shared.grad_scores), operand(shared.k));
-      head.grad_q.add<SumsLayout::kBlocks>(grad_q, query);
+      head.backward.grad_q.add<SumsLayout::kBlocks>(grad_q, query);
     }
     finish_loads();  // K and V are still on their way if the loop never ran
   }
@@ -127,17 +132,19 @@ __global__ __launch_bounds__(Tiles::kThreads, 1) void fused_backward(
     auto& shared = dynamic_shared<typename Tiles::Shared>();
     for (int index = 0;; index = shared.work.index + 1, __syncthreads()) {
       const Assignment& work = broadcast(
-          shared.work, [&] { return launch.schedule.assign(launch.p, blockIdx.x, index); });
-      if (!work.place.rows.empty()) key_tile_gradients<V, Tiles>(shared, launch.p);
+          shared.work, [&] { return launch.schedule.assigned(launch.p, blockIdx.x, index); });
+      if (!work.place.rows.empty()) {
+        key_tile_gradients<V, Tiles>(shared, launch.p, launch.schedule.query_step);
+      }
       if (work.ends_task) return;
     }
   }
 }
 
 // Calls action(the call's Variant, the largest tiles that fit the device).
-template <typename Action>
+template <typename T, typename Action>
 void with_tiles(const Backend& backend, const Problem& p, Action action) {
-  with_variant(p, [&](auto variant) {
+  with_variant_of<T>(p, [&](auto variant) {
     using V = decltype(variant);
     static_assert(sizeof(typename CompactTiles<V>::Shared) <= 99 * 1024);
     const bool roomy =
@@ -148,20 +155,24 @@ void with_tiles(const Backend& backend, const Problem& p, Action action) {
 
 }  // namespace
 
-int backward_key_tile(const Backend& backend, const Problem& p) {
+template <typename T>
+int Backward<T>::key_tile(const Backend& backend, const Problem& p) {
   int keys = 0;
-  with_tiles(backend, p, [&](auto, auto tiles) { keys = tiles.kKeys; });
+  with_tiles<T>(backend, p, [&](auto, auto tiles) { keys = tiles.kKeys; });
   return keys;
 }
 
-void launch_backward(const Backend& backend, const AttentionBackwardParams& p) {
-  with_tiles(backend, p, [&](auto variant, auto tiles) {
+template <typename T>
+void Backward<T>::launch(const Backend& backend, const AttentionBackwardParams& p) {
+  with_tiles<T>(backend, p, [&](auto variant, auto tiles) {
     using Tiles = decltype(tiles);
     const int concurrent = 256 / Tiles::kThreads * backend.multiprocessors();  // by registers
-    const Schedule schedule(p, TileGrid::kKeys, Tiles::kQueries, Tiles::kKeys, concurrent,
-                            p.workspace.splits);
-    launch(backend, fused_backward<decltype(variant), Tiles>, schedule.tasks(), Tiles::kThreads,
-           sizeof(typename Tiles::Shared), {schedule, p});
+    Schedule schedule(p, TileGrid::kKeys, Tiles::kQueries, Tiles::kKeys, concurrent,
+                      p.workspace.splits);
+    for (; int(schedule.round) < schedule.splits.rounds; ++schedule.round) {
+      cuda::launch(backend, fused_backward<decltype(variant), Tiles>, schedule.tasks(),
+                   Tiles::kThreads, sizeof(typename Tiles::Shared), {schedule, p});
+    }
   });
 }
 

@@ -31,6 +31,7 @@ _set_forward_mode = _find("torch.autograd.forward_ad._set_fwd_grad_enabled")
 _saved_tensor_hooks = _find("torch._C._autograd._top_saved_tensors_default_hooks")
 _MODULE_CALL = _find("torch.nn.Module._call_impl").__code__
 _CheckpointFrame = _find("torch.utils.checkpoint._CheckpointFrame")
+_is_fx_tracing = _find("torch.fx._symbolic_trace.is_fx_symbolic_tracing")
 _find("torch.autograd.forward_ad._current_level")
 _find("torch.nn.Module._save_to_state_dict")
 _find("torch.nn.Module._load_from_state_dict")
@@ -60,6 +61,22 @@ _UNUSUAL_KEYS = ~(
 def is_under_a_transform() -> bool:
     """Or under a dispatch mode, a tracer or forward-mode autograd."""
     return forward_ad._current_level >= 0 or _keys_of_thread().raw_repr() & _UNUSUAL_KEYS != 0
+
+
+def is_being_traced() -> bool:
+    """By any of torch's tracers, some of which run the real kernels."""
+    is_jit_tracing = torch.jit.is_tracing()  # type: ignore[attr-defined]
+    return bool(is_jit_tracing or torch.compiler.is_compiling() or _is_fx_tracing())
+
+
+def current_stream(device: int) -> int:
+    """Its handle, without the microseconds that a Stream takes to make. CPU builds lack it."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """It changes when the tensor is written in place. Inference tensors have none."""
+    return None if tensor.is_inference() else tensor._version
 
 
 def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -1,15 +1,18 @@
 // Fused attention, forward. A block owns one tile of queries and walks over the keys they see.
+#pragma once
+
 #include "cuda/fused/finish_rows.cuh"
 #include "cuda/fused/kernels.h"
 #include "cuda/fused/variant.cuh"
 #include "cuda/tile/dropout.cuh"
+#include "cuda/tile/kv_loader.cuh"
 #include "cuda/tile/multiply.cuh"
 #include "cuda/tile/online_softmax.cuh"
 
 namespace attnhead::cuda::sm80 {
 namespace {
 
-template <typename V>
+template <typename V, typename Kv>
 struct ForwardTiles {
   static constexpr int kQueries = V::kDim <= 128 && !V::kFloat32 ? 128 : 64;
   // 32 queries a warp halve the reads of K and V from shared memory, where registers allow it.
@@ -27,12 +30,12 @@ struct ForwardTiles {
     SharedTile<typename V::Element, kKeys, V::kDim> k, v;
     typename V::Score::template Shared<kWarps> for_mask;
     Place place;
-    Head<float> head;
+    Head<float, Kv> head;
   };
   static_assert(sizeof(Shared) <= 99 * 1024, "sm_86 and sm_89 have no more");
 };
 
-template <typename V, typename Tiles = ForwardTiles<V>>
+template <typename V, typename Kv, typename Tiles = ForwardTiles<V, Kv>>
 __global__ __launch_bounds__(Tiles::kThreads) void fused_forward(
     const Scheduled<AttentionParams> launch) {
   if constexpr (ptx::kHasTensorCores) {
@@ -40,32 +43,32 @@ __global__ __launch_bounds__(Tiles::kThreads) void fused_forward(
     constexpr int kThreads = Tiles::kThreads, kKeys = Tiles::kKeys;
     auto& shared = dynamic_shared<typename Tiles::Shared>();
     const Place& place = broadcast(shared.place, [&] {
-      const Place own = launch.schedule.assign(p, blockIdx.x).place;
-      shared.head = Head<float>(p, own.sequence, own.head);
+      const Place own = launch.schedule.assigned(p, blockIdx.x).place;
+      shared.head = Head<float, Kv>(p, own.sequence, own.head);
+      shared.head.find_unmasked_keys(p);
       return own;
     });
     if (place.rows.empty()) return;
-    const Head<float>& head = shared.head;
-    const auto next_keys = [&](int key) {
-      return head.next_keys<V::kGeneral>(place.rows, key, kKeys, kKeys);
-    };
+    const Head<float, Kv>& head = shared.head;
+    const auto next_keys = [&](int key) { return head.next_keys(place.rows, key, kKeys, kKeys); };
 
     typename Tiles::Out out;
     OnlineSoftmax<typename Tiles::Scores, typename V::Score> softmax;
+    KvLoader<kThreads, decltype(shared.k), Kv> loader(p);
     int key = next_keys(0);
     start_load<kThreads>(shared.q, head.q, place.rows.begin);
-    if (key != head.kNone) start_load<kThreads>(shared.k, head.k.find(key));
+    if (key != head.kNone) loader.start(shared.k, head.k, key);
 
     // V loads while Q K^T runs, and the next K while softmax and P V run.
     for (int next; key != head.kNone; key = next) {
-      finish_loads();
-      start_load<kThreads>(shared.v, head.v.find(key));
+      loader.finish(shared.k);
+      loader.start(shared.v, head.v, key);
       next = next_keys(key + kKeys);
       typename Tiles::Scores scores;
       multiply_onto(scores, operand(shared.q), transposed(shared.k));
 
-      finish_loads();
-      if (next != head.kNone) start_load<kThreads>(shared.k, head.k.find(next));
+      loader.finish(shared.v);
+      if (next != head.kNone) loader.start(shared.k, head.k, next);
       V::Score::apply(scores, shared.for_mask, p, head, place.rows, key);
       softmax.update(scores).rescale(out);
       if constexpr (V::kGeneral) {
@@ -84,12 +87,13 @@ __global__ __launch_bounds__(Tiles::kThreads) void fused_forward(
 
 }  // namespace
 
+template <typename Kv>
 void launch_forward(const Backend& backend, const AttentionParams& p) {
   with_variant(p, [&](auto variant) {
-    using Tiles = ForwardTiles<decltype(variant)>;
+    using Tiles = ForwardTiles<decltype(variant), Kv>;
     const Schedule schedule(p, TileGrid::kQueries, Tiles::kQueries, Tiles::kKeys,
                             2 * backend.multiprocessors());
-    launch(backend, fused_forward<decltype(variant)>, schedule.tasks(), Tiles::kThreads,
+    launch(backend, fused_forward<decltype(variant), Kv>, schedule.tasks(), Tiles::kThreads,
            sizeof(typename Tiles::Shared), {schedule, p});
   });
 }

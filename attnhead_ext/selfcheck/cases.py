@@ -1,7 +1,6 @@
-"""The calls that each family of kernels is checked on. Together they launch every kernel."""
+"""One small call of our kernels, and its comparison with the reference."""
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
@@ -14,8 +13,7 @@ import attnhead_ext as ah
 from attnhead_ext import _accuracy, spec
 from attnhead_ext._accuracy import Error
 from attnhead_ext._unfused import staged_attention
-from attnhead_ext.cli._check import launches, paging
-from attnhead_ext.kernels import families
+from attnhead_ext.selfcheck import appending, launches, paging
 
 
 class Size(NamedTuple):
@@ -29,14 +27,20 @@ class Size(NamedTuple):
 
 
 FULL = Size(2, 16, 330, 600, 4100)  # more tiles than an H100 has multiprocessors
+QUICK = Size(2, 2, 330, 600, 1100)  # for a GPU that may already hold a model
 SMALL = Size(1, 1, 136, 176, 528)  # for compute-sanitizer and the emulator
 
 
 class Job(Enum):
     TRAINING = "forward and backward"
+    PROMPT = "forward alone"
     DECODING = "decoding"
+    APPENDING = "appending"
     STATISTICS = "statistics"
     STAGES = "three stages"
+
+
+_WITHOUT_GRADIENTS = (Job.PROMPT, Job.DECODING, Job.APPENDING)
 
 
 class Options(Enum):
@@ -44,6 +48,7 @@ class Options(Enum):
 
     NONE = "causal"
     CACHE = "kv_lengths"
+    PADDING = "padding"
     BIAS = "a float mask"
     SPARSE = "a sparse mask"
     PACKED = "packed"
@@ -63,6 +68,16 @@ class Errors(NamedTuple):
     @property
     def passed(self) -> bool:
         return all(error.passed for error in self.forward + self.backward)
+
+    def largest(self) -> list[list[float]]:
+        return [[error.found.largest for error in part] for part in self]
+
+    def __str__(self) -> str:
+        """The first that breaks the rule."""
+        parts = [("the output", x) for x in self.forward] + [
+            ("a gradient", x) for x in self.backward
+        ]
+        return next((f"{what} is {error}" for what, error in parts if not error.passed), "right")
 
 
 @dataclass(frozen=True)
@@ -85,31 +100,38 @@ class Case:
 
     def run(self, device: torch.device, size: Size) -> Callable[[], Errors]:
         """Runs our kernels. What it returns runs the reference, and compares."""
+        return self.prepared(device, size)()
+
+    def prepared(self, device: torch.device, size: Size) -> Callable[[], Callable[[], Errors]]:
+        """Makes the inputs. What it returns does the rest of `run`."""
         torch.manual_seed(0)
         inputs, grad, options = self._arguments(device, size)
         ours, exact = self._functions(options)
         if self.job is Job.STATISTICS:
             options["targets"] = torch.arange(size.queries, device=device)
             ours = partial(_statistics, **options)
-        elif self.job is Job.DECODING:
+        elif self.job in _WITHOUT_GRADIENTS:
             ours = torch.no_grad()(ours)
         else:
             ours = partial(_with_gradients, ours, grad)
-        found = self.launch(ours, inputs, options.get("kv_lengths"))
-        torch.get_device_module(device).synchronize(device)
 
-        def compare() -> Errors:
+        def launch() -> Callable[[], Errors]:
+            found = self.launch(ours, inputs, options.get("kv_lengths"))
+            torch.get_device_module(device).synchronize(device)
+            return partial(compare, found)
+
+        def compare(found: Sequence[Tensor]) -> Errors:
             if self.job is Job.STATISTICS:
                 q, k, _ = inputs
                 stats = spec.stats_from(dict(zip(spec.STATISTICS, found, strict=True)))
                 errors = _accuracy.statistics_errors(q, k, found=stats, **options)
                 return Errors(list(errors.values()), [])
-            if self.job is Job.DECODING:
+            if self.job in _WITHOUT_GRADIENTS:
                 return Errors(_accuracy.inference_errors(found, exact, inputs), [])
             of_out, *of_gradients = _accuracy.training_errors(found, exact, inputs, grad)
             return Errors([of_out], of_gradients)
 
-        return compare
+        return launch
 
     def _arguments(
         self, device: torch.device, size: Size
@@ -119,12 +141,15 @@ class Case:
         heads = self.group * kv_heads
         if self.job is Job.DECODING:
             queries, keys = 3, cached_keys
+        if self.job is Job.APPENDING:
+            queries = keys = appending.TOKENS
         if self.options is Options.PACKED:
             batch, queries = 1, keys
 
         def random(heads: int, tokens: int) -> Tensor:
             """Tokens lie before heads in memory, as a model's projections leave them."""
-            x = torch.randn(batch, tokens, heads, self.dim).to(device, self.dtype).transpose(1, 2)
+            x = torch.randn(batch, tokens, heads, self.dim, device=device)
+            x = x.to(self.dtype).transpose(1, 2)
             return x.mT.contiguous().mT if self.column_major else x
 
         q, grad = random(heads, queries), random(heads, queries)
@@ -133,11 +158,14 @@ class Case:
             k, v = paging.exact_in_int8(k), paging.exact_in_int8(v)
         inputs, options = [q, k, v], dict[str, Any](causal=True)
         if self.options is Options.BIAS:
-            inputs.append(torch.randn(heads, queries, keys).to(q))
+            inputs.append(torch.randn(heads, queries, keys, device=device).to(q))
+        if self.options is Options.PADDING:  # at both ends, and in each entry another
+            key, number = (torch.arange(n, device=device) for n in (keys, batch))
+            options["mask"] = (key >= 70 * number.view(-1, 1, 1, 1) + 3) & (key < keys - 40)
         if self.options is Options.PACKED:  # one sequence is empty, and one has a single token
             options["offsets"] = torch.tensor([0, 0, keys - 41, keys - 40, keys], device=device)
         if self.options is Options.ALL and self.storage is Storage.DENSE:
-            options["mask"] = (torch.rand(queries, keys) < 0.7).to(device)
+            options["mask"] = torch.rand(queries, keys, device=device) < 0.7
         if self.options is Options.ALL and self.job is not Job.STAGES:
             per_head = torch.linspace(0.1, 0.02, heads, device=device)
             options |= {"window": (100, 0), "keep_first": 3, "softcap": 5.0}
@@ -152,6 +180,8 @@ class Case:
 
     def _functions(self, options: dict[str, Any]) -> list[_accuracy.Function]:
         """Ours and the reference."""
+        if self.job is Job.APPENDING:
+            return appending.functions(in_int8=self.storage is Storage.INT8_PAGES)
         pair: tuple[_accuracy.Function, ...] = (ah.attention, ah.reference.attention)
         if self.job is Job.STAGES:
             pair = (staged_attention, ah.reference.attention)
@@ -205,60 +235,3 @@ def _with_its_dense_form(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tenso
     i, j = (torch.arange(x.shape[-2], device=q.device) for x in (q, k))
     out: Tensor = ah.reference.attention(q, k, v, _in_stripes(0, 0, i[:, None], j), causal=causal)
     return out
-
-
-_HALF_DTYPES = (torch.float16, torch.bfloat16)
-_DTYPES = (*_HALF_DTYPES, torch.float32, torch.float64)
-_TENSOR_CORE_JOBS = {
-    families.SM90_FUSED: Job.TRAINING,
-    families.SM80_FUSED: Job.TRAINING,
-    families.SM80_DECODE: Job.DECODING,
-    families.SM80_STATISTICS: Job.STATISTICS,
-}
-
-
-def cases_of(family: str) -> Iterator[Case]:
-    """Graphs come last: a capture that goes wrong leaves the process unable to run more."""
-    dtype, dim = torch.bfloat16, 64
-    if family in _TENSOR_CORE_JOBS:
-        jobs = [_TENSOR_CORE_JOBS[family]]
-        # The kernels are built for head dims of 64, 128 and 256, with and without the options.
-        # At 8, a row is shorter than a TMA box, and at 136 a box lies wholly past it.
-        dims: dict[torch.dtype, tuple[int, ...]]
-        dims = {torch.float16: (8, 128, 200), torch.bfloat16: (56, 128, 136)}
-        dims |= {} if family == families.SM90_FUSED else {torch.float32: (60, 128)}
-        for own, options in itertools.product(dims, (Options.NONE, Options.ALL)):
-            # Backward stores dK and dV in another way when it splits a group over blocks.
-            group = 1 if (jobs[0], own) == (Job.TRAINING, torch.float16) else 2
-            yield from (Case(jobs[0], own, own_dim, options, group=group) for own_dim in dims[own])
-    else:
-        dtype, dim = torch.float32, 40
-        jobs = [Job.TRAINING, Job.DECODING, Job.STATISTICS]
-        jobs = [Job.STAGES] if family == families.STAGES else jobs
-        for job, own in itertools.product(jobs, _DTYPES):
-            yield Case(job, own, 264 if job is Job.TRAINING else dim)
-            yield Case(job, own, dim + 1, Options.ALL, column_major=True)
-    if Job.DECODING in jobs:
-        yield from _paged_cases(on_tensor_cores=family in _TENSOR_CORE_JOBS)
-    yield from (
-        Case(job, dtype, dim, Options.SPARSE) for job in jobs if job in (Job.TRAINING, Job.DECODING)
-    )
-    if Job.TRAINING in jobs:
-        yield Case(Job.TRAINING, dtype, dim, Options.BIAS)
-        yield Case(Job.TRAINING, dtype, dim, Options.PACKED)
-        yield Case(Job.TRAINING, dtype, dim, launch=launches.in_deterministic_mode)
-    for launch, job in itertools.product((launches.on_a_side_stream, launches.in_a_graph), jobs):
-        options = Options.NONE if job is Job.STAGES else Options.CACHE
-        yield Case(job, dtype, dim, options, launch=launch)
-        if job is Job.DECODING:
-            yield Case(job, dtype, dim, options, launch=launch, storage=Storage.PAGES)
-
-
-def _paged_cases(on_tensor_cores: bool) -> Iterator[Case]:
-    shapes = [(dtype, 41) for dtype in _DTYPES]
-    if on_tensor_cores:
-        shapes = [*itertools.product(_HALF_DTYPES, (48, 128, 208))]
-        shapes += [(torch.float32, 48), (torch.float32, 128)]
-    for dtype, dim in shapes:
-        yield Case(Job.DECODING, dtype, dim, Options.CACHE, storage=Storage.PAGES)
-        yield Case(Job.DECODING, dtype, dim, Options.ALL, storage=Storage.INT8_PAGES)

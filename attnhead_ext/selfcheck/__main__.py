@@ -1,0 +1,3 @@
+from attnhead_ext.selfcheck import worker
+
+worker.main()

@@ -1,0 +1,7 @@
+#include "cuda/sm80/forward.cuh"
+
+namespace attnhead::cuda::sm80 {
+
+template void launch_forward<KvPages>(const Backend&, const AttentionParams&);
+
+}  // namespace attnhead::cuda::sm80
