@@ -35,10 +35,16 @@ def one_large_float16_value_with_a_bias(target):
     return [q, k, v], torch.randn_like(q), {"mask": bias}
 
 
+def a_slope_that_leaves_each_query_one_key(target):
+    inputs = target.qkv(64, 64, DIM, torch.bfloat16, heads=(1, 1))
+    return inputs, torch.randn_like(inputs[0]), {"alibi_slopes": target.tensor([8.0])}
+
+
 CASES = [
     identical_float32_tokens,
     identical_float64_tokens_with_a_sink,
     one_large_float16_value_with_a_bias,
+    a_slope_that_leaves_each_query_one_key,
 ]
 
 
@@ -95,7 +101,8 @@ def assert_only_rounding_exceeds_the_rule(target, case):
         )
         found = measure_errors(ours, exact, leaves, grad)
         costs = cost_of_rounding_the_output(inputs, grad, options)
-        for name, error in zip(["out", "q", "k", "v", *options], found, strict=True):
+        learned = [name for name in options if name != "alibi_slopes"]
+        for name, error in zip(["out", "q", "k", "v", *learned], found, strict=True):
             for size, allowed, cost in zip(
                 error.found, error.allowed, costs.get(name, (0, 0)), strict=True
             ):

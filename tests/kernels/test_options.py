@@ -83,8 +83,9 @@ def test_alibi(target, dtype, queries, keys, causal):
 @one_dtype_per_kernel(torch.bfloat16)
 def test_a_bias_that_grows_past_the_last_query_leaves_gradients_finite(target, dtype):
     """The rows that pad a tile lie further from the keys than any query does."""
-    inputs = target.qkv(17, 20, 16, dtype, heads=(1, 1))
-    assert_attention_accurate(ah.attention, inputs, alibi_slopes=target.tensor([-4.0]))
+    q, k, v = target.qkv(17, 20, 16, dtype, heads=(4, 4))
+    inputs = [8 * q, k, v]  # or so steep a slope would leave each row a single key
+    assert_attention_accurate(ah.attention, inputs, alibi_slopes=target.tensor([-4.0] * 4))
 
 
 @each_dtype()
