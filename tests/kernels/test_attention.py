@@ -26,7 +26,9 @@ each_causal = pytest.mark.parametrize("causal", [False, True], ids=["full", "cau
 @pytest.mark.parametrize("dim", HEAD_DIMS)
 @pytest.mark.parametrize(("queries", "keys"), LENGTHS)
 def test_16_bit_at_every_length_and_dim(target, dtype, dim, queries, keys):
-    inputs = target.qkv(queries, keys, dim, dtype, heads=(1, 1))
+    # The rule goes by the output's size, which a lone number near zero would not show.
+    heads = 16 if queries * dim == 1 else 1
+    inputs = target.qkv(queries, keys, dim, dtype, heads=(heads, heads))
     # Both, unless plain PyTorch's 16-bit products would take too long on a CPU.
     for causal in [False, True] if queries < 1000 else [dtype == torch.bfloat16]:
         assert_attention_accurate(ah.attention, inputs, causal=causal)
