@@ -16,6 +16,8 @@ from targets import (
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_tensor_in_one_layout(target, attend, dtype, layout):
     inputs = target.qkv(40, 72, 24, dtype, batch=[2])
+    if layout == "one element expanded":  # equal terms add up, to scores sqrt(dim) times the usual
+        inputs[0] /= 24**0.5
     others = target.randn(2, 2, 40, 24, dtype=dtype), target.randn(2, 2, 40, 72, dtype=dtype)
     *inputs, grad, mask = map(LAYOUTS[layout], [*inputs, *others])
     assert_attention_accurate(attend, inputs, grad, mask=mask)
