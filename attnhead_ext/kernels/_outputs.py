@@ -59,13 +59,23 @@ def new_results(problem: Problem, needs_lse: bool, trains: bool) -> Results:
     if needs_lse:
         lse = _new(problem, rows, problem.arithmetic, unowned=-math.inf)
     if trains:
-        # Each row's softmax shift and sum, and maybe its output, neither rounded nor scaled for
-        # dropout. A sink's gradient is a sum over all rows, in which 16-bit rounding would add up.
-        # And for a row with one key, only the unscaled output gives dS as exactly zero.
-        keeps_out = problem.dropout_p > 0 or (problem.sinks is not None and q.element_size() == 2)
-        columns = 2 + value_dim if keeps_out else 2
+        # Each row's softmax shift and sum, and maybe its output.
+        columns = 2 + value_dim if _keeps_output(problem) else 2
         row_state = _new(problem, [*rows, columns], problem.arithmetic)
     return tuple.__new__(Results, (out, lse, row_state))  # half the time of Results(...)
+
+
+def _keeps_output(problem: Problem) -> bool:
+    """Whether backward needs the output neither rounded to 16 bits nor scaled for dropout.
+
+    For a row with one key, only the unscaled output gives dS as exactly zero. A bias can leave a
+    row nearly one key, and dS smaller than the output's rounding. And a sink's gradient is a sum
+    over all rows, in which that rounding would add up.
+    """
+    mask = problem.mask
+    has_bias = problem.slopes is not None or (mask is not None and mask.is_floating_point())
+    is_rounded = problem.q.element_size() == 2
+    return problem.dropout_p > 0 or (is_rounded and (has_bias or problem.sinks is not None))
 
 
 def new_gradients(problem: Problem, dtype: torch.dtype | None = None) -> Gradients:

@@ -92,16 +92,14 @@ def backward(
     grad_mask = (
         None if mask is None or shifts_rows else _outputs.zeroed_mask_gradient(problem, mask)
     )
-    unscaled, lse, row_state = results
+    out, lse, row_state = results
     assert row_state is not None
-    if row_state.shape[-1] > 2:
-        row_state, unscaled = row_state[..., :2], row_state[..., 2:]
+    keeps_out = row_state.shape[-1] > 2
+    unscaled = row_state[..., 2:] if keeps_out else out
+    if keeps_out and unscaled.dtype == out.dtype:  # the 16-bit kernels look for it themselves
+        results = Results(unscaled, lse, row_state[..., :2])
     factor = _dropout.factor(problem.dropout_p)
-    if factor == 1:
-        given = Backward(Results(results.out, lse, row_state), grad_out, grad_lse, grad_mask)
-    else:
-        saved = Results(unscaled.to(grad_out.dtype), lse, row_state)
-        given = Backward(saved, grad_out * factor, grad_lse, grad_mask)
+    given = Backward(results, grad_out if factor == 1 else grad_out * factor, grad_lse, grad_mask)
     grads = _gradients(backend, problem, given)
 
     grad_sinks = None

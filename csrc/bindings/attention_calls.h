@@ -93,7 +93,7 @@ void read_backward(ProblemCall<Backend, AttentionBackwardParams>& call, Handle b
   require_dense_and_even(p);
   const Fields given(backward), written(gradients);
   read_results(call, p, Fields(given["results"].value));
-  if (p.row_state.columns != 2) throw std::invalid_argument("row_state must have 2 columns");
+  if (!p.row_state.present()) throw std::invalid_argument("backward needs row_state");
   call.like(given["grad_out"], p.grad_out, p.out, p.q.dtype);
   call.per_row(given["grad_lse"], p.grad_lse, p.q);
   call.optional(given["grad_mask"], p.grad_mask)

@@ -119,7 +119,7 @@ struct AttentionParams : Problem {
   Tensor lse;  // absent, or A [heads, queries]
   // A [heads, queries, 2]: each row's shift and sum, in units that only the matching backward
   // kernel knows. One rounded lse would lose the sum when scores are huge. Absent in inference.
-  // Any further columns get the output before it is rounded.
+  // Any further columns get the output before it is rounded, which backward then reads.
   Tensor row_state;
   Tensor tile_counter;  // for the sm_90 kernels: an int32 zero, which they leave zero
 };

@@ -7,7 +7,15 @@ import torch
 
 import attnhead_ext as ah
 from attnhead_ext._accuracy import Measure, measure_errors
-from targets import CPU_TARGETS, CUDA_TARGETS, assert_passed, each_dtype, on, with_options
+from targets import (
+    CPU_TARGETS,
+    CUDA_TARGETS,
+    assert_attention_accurate,
+    assert_passed,
+    each_dtype,
+    on,
+    with_options,
+)
 
 DIM = 64
 
@@ -40,12 +48,18 @@ def a_slope_that_leaves_each_query_one_key(target):
     return inputs, torch.randn_like(inputs[0]), {"alibi_slopes": target.tensor([8.0])}
 
 
-CASES = [
-    identical_float32_tokens,
-    identical_float64_tokens_with_a_sink,
-    one_large_float16_value_with_a_bias,
-    a_slope_that_leaves_each_query_one_key,
-]
+CASES = [identical_float32_tokens, identical_float64_tokens_with_a_sink]
+
+
+@pytest.mark.half
+@pytest.mark.parametrize(
+    "case", [one_large_float16_value_with_a_bias, a_slope_that_leaves_each_query_one_key]
+)
+def test_a_bias_that_leaves_nearly_one_key_keeps_the_rule(target, case):
+    for seed in range(80, 88):
+        torch.manual_seed(seed)
+        inputs, grad, options = case(target)
+        assert_attention_accurate(ah.attention, inputs, grad, **options)
 
 
 def cost_of_rounding_the_output(inputs, grad, options):
@@ -58,7 +72,6 @@ def cost_of_rounding_the_output(inputs, grad, options):
     costs = {
         "q": of_scores @ k.abs() / DIM**0.5,
         "k": of_scores.mT @ q.abs() / DIM**0.5,
-        "mask": of_scores,
     }
     return {name: Measure.of(cost) for name, cost in costs.items()}
 
@@ -101,8 +114,7 @@ def assert_only_rounding_exceeds_the_rule(target, case):
         )
         found = measure_errors(ours, exact, leaves, grad)
         costs = cost_of_rounding_the_output(inputs, grad, options)
-        learned = [name for name in options if name != "alibi_slopes"]
-        for name, error in zip(["out", "q", "k", "v", *learned], found, strict=True):
+        for name, error in zip(["out", "q", "k", "v", *options], found, strict=True):
             for size, allowed, cost in zip(
                 error.found, error.allowed, costs.get(name, (0, 0)), strict=True
             ):

@@ -45,13 +45,11 @@ class ScoreGradients {
     const auto mine_t = [&](const Tensor& x) { return place.per_query(x).transposed(); };
     head_ = &head, queries_ = place.rows;
     scorer_.load_queries(head, queries_);
-    const auto operand_t = [&](const Tensor& x, const Scratch<A>& room) {
-      const Tile<A> tile = pack(mine_t(x), room);
-      return Form::by_rows(tile, tile);
-    };
-    grad_out_t_ = operand_t(p_.grad_out, grad_out_scratch_);
-    state_ = pack(mine_t(p_.row_state), state_scratch_);
-    delta_ = row_dots(operand_t(p_.out, spare), grad_out_t_);
+    const Matrix saved = mine_t(p_.row_state);
+    state_ = pack(saved.slice_rows({0, 2}), state_scratch_);
+    grad_out_t_ = pack(mine_t(p_.grad_out), grad_out_scratch_);
+    const Matrix out_t = saved.rows > 2 ? saved.slice_rows({2, saved.rows}) : mine_t(p_.out);
+    find_dots(pack(out_t, spare));
     const Tile<A> row = spare.tile(1, queries_.size());
     if (std::is_same_v<A, double> && !p_.sinks.present()) refine_dots(row, ahead);
     p_.grad_lse.present() ? void(pack(mine_t(p_.grad_lse), row)) : row.fill(0);
@@ -118,15 +116,22 @@ class ScoreGradients {
     return live;
   }
 
-  // Sums in the order that `multiply` does. When one key has all the weight, delta then equals
-  // that key's dO V^T bit for bit, and dS is exactly zero however large the scores are.
-  Tile<A> row_dots(Tile<A> a_t, Tile<A> b_t) const {
-    const Tile<A> dots = delta_scratch_.tile(1, a_t.columns);
+  // Fills delta with dO . O, and makes dO an operand. It sums in the order that `multiply` does.
+  // When one key has all the weight, delta then equals that key's dO V^T bit for bit, and dS is
+  // exactly zero however large the scores are.
+  void find_dots(Tile<A> out_t) {
+    const Tile<A> dots = delta_ = delta_scratch_.tile(1, out_t.columns);
     dots.fill(0);
-    a_t.for_each([=](Vector<A>& a, int row, int query) {
-      dots.vector(0, query) = add_product<Paired>(a, b_t.vector(row, query), dots.vector(0, query));
+    if (Paired && p_.row_state.columns > 2) {
+      out_t.for_each([&](Vector<A>& x, int row, int query) {
+        dots.vector(0, query) += (x - Form::kept(x)) * grad_out_t_.vector(row, query);
+      });
+    }
+    const Tile<A> grad_t = grad_out_t_ = Form::by_rows(grad_out_t_, grad_out_t_);
+    Form::by_rows(out_t, out_t).for_each([=](Vector<A>& x, int row, int query) {
+      Vector<A>& dot = dots.vector(0, query);
+      dot = add_product<Paired>(x, grad_t.vector(row, query), dot);
     });
-    return dots;
   }
 
   // Without a sink, each row of the logits' gradient must sum to zero, so what it does sum to is

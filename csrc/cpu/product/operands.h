@@ -14,6 +14,9 @@ struct Operands {
   // Where these indices along the depth lie in an operand.
   static Range depth(Range range) { return range; }
 
+  // What an operand keeps of these elements.
+  static Vector<A> kept(Vector<A> x) { return x; }
+
   // For operands whose depth runs along their columns, or down their rows.
   static Tile<A> by_columns(Tile<A> tile) { return tile; }
   static Tile<A> by_rows(Tile<A> tile, Tile<A> /* room */, int /* first */ = 0) { return tile; }
@@ -33,6 +36,8 @@ struct Operands<float, true> {
   }
 
   static Floats pair(Floats first, Floats second) { return rounded_pairs(first, second); }
+
+  static Floats kept(Floats x) { return rounded_pairs(Floats{}, x); }
 
   // In place. An odd last column is paired with zero.
   __attribute__((flatten, noinline)) static Tile<float> by_columns(const Tile<float> tile) {

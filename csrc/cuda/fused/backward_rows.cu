@@ -24,7 +24,8 @@ __device__ __forceinline__ void write_terms(const AttentionBackwardParams& p, co
   const float sum = state.at<float>(query, 1);
   const float grad_lse = p.grad_lse.present() ? block.of(p.grad_lse).at<float>(query, 0) : 0;
   block.of(p.workspace.row_terms).at<RowTerms>(query, 0) = {
-      state.at<float>(query, 0), softmax_normalizer(sum), row_delta(dot, grad_lse, sum), 0};
+      state.at<float>(query, 0), softmax_normalizer(sum), row_delta(dot, grad_lse, sum),
+      log2f(sum)};
 }
 
 template <typename T>
@@ -32,14 +33,21 @@ __global__ __launch_bounds__(kRowKernelThreads) void prepare_rows(const Attentio
   const RowTile block(p.q, kRowsPerBlock);
   const int query = block.first_row + threadIdx.x / kLanesPerRow;
   const int lane = threadIdx.x % kLanesPerRow;
-  const int columns = query < p.q.rows ? p.out.columns : 0;
+  const Matrix state = block.of(p.row_state), grad_out = block.of(p.grad_out);
 
   float dot = 0;
-  for (int column = lane * kChunk<T>; column < columns; column += kLanesPerRow * kChunk<T>) {
-    const Chunk<T> out = block.of(p.out).at<Chunk<T>>(query, column);
-    const Chunk<T> grad = block.of(p.grad_out).at<Chunk<T>>(query, column);
+  if (query < p.q.rows && state.columns > 2) {
+    for (int column = lane; column < state.columns - 2; column += kLanesPerRow) {
+      dot += state.at<float>(query, 2 + column) * widen(grad_out.at<T>(query, column));
+    }
+  } else if (query < p.q.rows) {
+    for (int column = lane * kChunk<T>; column < p.out.columns;
+         column += kLanesPerRow * kChunk<T>) {
+      const Chunk<T> out = block.of(p.out).at<Chunk<T>>(query, column);
+      const Chunk<T> grad = grad_out.at<Chunk<T>>(query, column);
 #pragma unroll
-    for (int i = 0; i < kChunk<T>; ++i) dot += widen(out.elements[i]) * widen(grad.elements[i]);
+      for (int i = 0; i < kChunk<T>; ++i) dot += widen(out.elements[i]) * widen(grad.elements[i]);
+    }
   }
   dot = sum_over_lanes<kLanesPerRow>(dot);
   if (lane == 0) write_terms(p, block, query, dot);

@@ -14,7 +14,8 @@ enum class SumsLayout {
 
 // What turns a row's scores into P and dS. All zero for the rows that pad a tile.
 struct alignas(16) RowTerms {
-  float shift, normalizer, delta, unused;
+  float shift, normalizer, delta;
+  float log_sum;  // in base 2
 };
 
 // The small kernels before and after a backward kernel.
