@@ -102,9 +102,13 @@ class _LikeExample:
         self._attached.observe(self._example.with_tensors(changed), hook)
 
 
-def most_tokens(model: Any) -> int:
-    """Of a transformers model. Some tables of positions start after the padding token's row."""
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or UNLIMITED
+def most_tokens(model: Any, tokenizer: Any = None) -> int:
+    """Of a transformers model. Some tables of positions start after the padding token's row.
+
+    A model with relative positions has no limit, unless its `tokenizer` states one.
+    """
+    stated = UNLIMITED if tokenizer is None else min(tokenizer.model_max_length, UNLIMITED)
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or stated
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     skipped = getattr(table, "padding_idx", None)
     return int(limit if skipped is None else limit - skipped - 1)

@@ -64,7 +64,7 @@ def _written_out(problem: Problem, needs_lse: bool) -> Tensor:
             "attention cannot be exported to ONNX with lse, packed sequences or dropout. Call "
             "eval() on the model first"
         )
-    out, _ = attend_densely(with_even_groups(problem))
+    out, _ = attend_densely(with_even_groups(problem.with_starts_as_mask()))
     if not problem.tokens_first:
         return out
     return out.transpose(-3, -2).contiguous().transpose(-3, -2)  # the model may take a view

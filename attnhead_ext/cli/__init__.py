@@ -10,6 +10,7 @@ from typing import Any
 
 from attnhead_ext.cli import _prune, _scan, _show, _view
 from attnhead_ext.cli._check import STANDARD_OUTPUT, check
+from attnhead_ext.cli._task import PIECE_TOKENS
 
 # What a user's arguments, files or installation can cause. Anything else keeps its traceback.
 _USERS_ERRORS = (ValueError, OSError, ImportError, NotImplementedError, MemoryError)
@@ -29,6 +30,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
 
 
+class _Once(argparse.Action):
+    """argparse would keep the last of several texts or files, and drop the others."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if getattr(namespace, self.dest) is not None:
+            parser.error(f"{flag} is given twice, and takes one value")
+        setattr(namespace, self.dest, value)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="attnhead", description="Attention heads on hand-written CUDA and CPU kernels."
@@ -46,6 +56,8 @@ def _parser() -> argparse.ArgumentParser:
             )
         if run in (_show.show, _view.view):
             _add_source(own, has_default=run is _view.view)
+        elif run is _scan.scan:
+            _add_text(own.add_mutually_exclusive_group(), "that the page shows")
         return own.add_argument
 
     add = command(check, "test and time every kernel that this machine can run; record the verdict")
@@ -62,8 +74,6 @@ def _parser() -> argparse.ArgumentParser:
     add = command(_scan.scan, "score every head: induction, previous token and more")
     add("--json", dest="json_file", type=Path, metavar="FILE", help="write the scores here")
     add("-o", "--output", type=Path, metavar="FILE", help="write the viewer here, as one HTML page")
-    add("--text", default=_scan.TEXT, help="the text that this page shows")
-    add("--file", type=Path, metavar="FILE", help="the same from a file, in UTF-8")
 
     add = command(_view.view, "explore every head on a text or an image, in your browser")
     add("--port", type=int, default=0, metavar="N", help="default: any free one")
@@ -74,13 +84,29 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command(_prune.prune, "remove the least important heads, and save the model")
     kinds = "plain text, CSV, TSV, JSON, Parquet, .xlsx or a saved data set"
-    add("--data", type=Path, metavar="FILE", required=True, help=f"to rank heads on: {kinds}")
-    add("--eval", dest="held_out", type=Path, metavar="FILE", required=True, help="to judge on")
+    add(
+        "--data",
+        action=_Once,
+        type=Path,
+        metavar="FILE",
+        required=True,
+        help=f"to rank heads on: {kinds}",
+    )
+    add(
+        "--eval",
+        action=_Once,
+        dest="held_out",
+        type=Path,
+        metavar="FILE",
+        required=True,
+        help="to judge on",
+    )
     add("--remove", metavar="AMOUNT", required=True, help="a share such as 50%%, or a count")
     add("-o", "--output", type=Path, metavar="DIR", required=True, help="a new or an empty folder")
     add("--text-column", action="append", metavar="NAME", help="twice for pairs of sentences")
     add("--label-column", metavar="NAME", help="default: label")
-    add("--max-tokens", type=int, default=256, metavar="N", help="for each example; default: 256")
+    limit = f"for each example; default: all that a classifier takes, and otherwise {PIECE_TOKENS}"
+    add("--max-tokens", type=int, metavar="N", help=limit)
     add(
         "--normalize",
         action=argparse.BooleanOptionalAction,
@@ -94,11 +120,19 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_text(group: Any, role: str) -> None:
+    group.add_argument("--text", action=_Once, help=f"the text {role}")
+    group.add_argument(
+        "--file", action=_Once, type=Path, metavar="FILE", help="the same from a file, in UTF-8"
+    )
+
+
 def _add_source(parser: argparse.ArgumentParser, has_default: bool) -> None:
-    add = parser.add_mutually_exclusive_group(required=not has_default).add_argument
-    add("--text", default=_scan.TEXT if has_default else None, help="what the model reads")
-    add("--file", type=Path, metavar="FILE", help="the same from a file, in UTF-8")
-    add("--image", type=Path, metavar="FILE", help="for a vision model")
+    group = parser.add_mutually_exclusive_group(required=not has_default)
+    _add_text(group, "that the model reads")
+    group.add_argument(
+        "--image", action=_Once, type=Path, metavar="FILE", help="for a vision model"
+    )
     parser.add_argument(
-        "--target", help="an encoder-decoder's second text; default: what it writes"
+        "--target", action=_Once, help="an encoder-decoder's second text; default: what it writes"
     )

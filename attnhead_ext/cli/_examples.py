@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ class Examples:
     texts: list[list[str]]  # one column, or two for pairs
     labels: list[int] | None = None
     skipped: int = 0  # rows that had no text
+    title_rows: int = 0  # above the header
 
 
 def read_examples(
@@ -26,8 +27,9 @@ def read_examples(
     classes: Mapping[int, str] | None,
 ) -> Examples:
     """Labels are read only for a model with `classes`."""
+    names = [*(text_columns or _TEXT_NAMES), *([label_column] if label_column else _LABEL_NAMES)]
     try:
-        content = read_file(file)
+        content = read_file(file, {name.lower() for name in names})
     except UnicodeDecodeError as error:
         raise ValueError(f"{file} is not UTF-8 ({error.reason}); save it as that") from error
     except (ImportError, FileNotFoundError, MemoryError):
@@ -41,9 +43,10 @@ def read_examples(
     if isinstance(content, str):
         return Examples([[content]])
     try:
-        return _of_table(content, text_columns, label_column, classes)
+        found = _of_table(content, text_columns, label_column, classes)
     except ValueError as error:
         raise ValueError(f"{file}: {error}") from error
+    return replace(found, title_rows=content.attrs.get("title_rows", 0))
 
 
 def _of_table(

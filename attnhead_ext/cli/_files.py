@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,16 @@ from attnhead_ext._extras import require
 
 _SEPARATORS = {".csv": ",;\t", ".tsv": "\t"}  # spreadsheets in many countries save with semicolons
 _NO_SEPARATOR = "\x1f"  # for one column, whose commas are then text
+_MOST_LINES_ABOVE = 20  # a header
 _JSON = (".jsonl", ".ndjson", ".json")
 _ONE_OBJECT_EACH = "it must have one JSON object on each line, or an array of them"
 
 
-def read_file(file: Path) -> Any:
-    """A DataFrame, or for plain text a string."""
+def read_file(file: Path, names: set[str]) -> Any:
+    """A DataFrame, or for plain text a string.
+
+    A header is known by one of `names`, in lower case. `attrs["title_rows"]` counts those above it.
+    """
     import pandas
 
     suffix = file.suffix.lower()
@@ -27,7 +32,8 @@ def read_file(file: Path) -> Any:
         return _numbered(pandas.read_parquet(file), 1)
     if suffix == ".xlsx":
         require("data", "openpyxl")
-        return _numbered(pandas.read_excel(file, dtype=object, na_filter=False), 2)
+        cells = pandas.read_excel(file, header=None, dtype=object, na_filter=False)
+        return _below_header(cells, *_header_row(cells.to_numpy()[:_MOST_LINES_ABOVE], names))
     opener: Any = gzip.open if suffix == ".gz" else open
     with opener(file, "rt", encoding="utf-8-sig") as stream:
         content = stream.read()
@@ -36,7 +42,7 @@ def read_file(file: Path) -> Any:
         raise ValueError("it is empty")
     if suffix in _JSON:
         return _json_objects(content)
-    return _table(content, _SEPARATORS[suffix]) if suffix in _SEPARATORS else content
+    return _table(content, _SEPARATORS[suffix], names) if suffix in _SEPARATORS else content
 
 
 def _numbered(rows: Any, first: int) -> Any:
@@ -77,19 +83,39 @@ def _json_objects(content: str) -> Any:
     return pandas.DataFrame(list(rows.values()), index=list(rows), dtype=object)
 
 
-def _table(content: str, separators: str) -> Any:
-    """Every cell as text, and rows numbered as in a spreadsheet."""
+def _header_row(rows: Any, names: set[str]) -> tuple[int, int]:
+    """The first row with one of `names`, or else with anything. And the count of titles above."""
+    filled = [{str(cell).strip(' "').lower() for cell in row} - {""} for row in rows]
+    header = max(range(len(filled)), key=lambda at: (bool(filled[at] & names), bool(filled[at])))
+    return header, sum(map(bool, filled[:header]))
+
+
+def _below_header(cells: Any, header: int, titles: int) -> Any:
+    """Rows keep the numbers that a spreadsheet shows."""
+    rows = cells.loc[header + 1 :].set_axis(list(cells.loc[header]), axis=1)
+    rows.attrs["title_rows"] = titles
+    return _numbered(rows, header + 2)
+
+
+def _table(content: str, separators: str, names: set[str]) -> Any:
+    """Every cell as text."""
     import pandas
 
-    skipped = len(content) - len(content.lstrip("\n"))
-    header = content[skipped:].partition("\n")[0]
+    if stated := re.match(
+        r'"?sep=(.)"?[,;]*\n', content
+    ):  # a line for Excel, which it does not show
+        content, separators = content[stated.end() :], stated[1]
+    lines = content.split("\n", _MOST_LINES_ABOVE)
+    at, titles = _header_row(
+        (re.split(f"[{re.escape(separators)}]", x) for x in lines[:_MOST_LINES_ABOVE]), names
+    )
+    content, header = "\n".join(lines[at:]), lines[at]
     separator = max(separators, key=header.count)
     options = {
         "sep": separator if separator in header else _NO_SEPARATOR,
         "header": None,
         "dtype": str,
         "na_filter": False,
-        "skiprows": skipped,
     }
     quoting = (
         csv.QUOTE_NONE if separator == "\t" and _has_bare_quotes(content) else csv.QUOTE_MINIMAL
@@ -100,8 +126,7 @@ def _table(content: str, separators: str) -> Any:
         )
     except pandas.errors.ParserError as error:
         raise ValueError(f"its rows do not fit its header, {header[:60]!r}: {error}") from error
-    cells.index += 1 + skipped
-    return cells.iloc[1:].set_axis(list(cells.iloc[0].str.strip()), axis=1)
+    return _below_header(cells.set_axis(cells.index + at), at, titles)
 
 
 def _has_bare_quotes(content: str) -> bool:

@@ -3,6 +3,7 @@
 import os
 import re
 import tempfile
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from attnhead_ext._extras import require
@@ -13,21 +14,27 @@ _MODELS_OWN = (
 )
 
 
-def require_writable(model: str, *files: Path | None, folder: Path | None = None) -> None:
+def require_writable(
+    model: str, inputs: Sequence[Path | None], *files: Path | None, folder: Path | None = None
+) -> None:
     """`folder` is to be made, and may get some of the files."""
-    taken = set() if folder is None else {folder.resolve()}
+    taken = [] if folder is None else [folder]
     if folder is not None:
         _try_writing(folder, next(x for x in (folder, *folder.absolute().parents) if x.exists()))
+    of_model = [x for x in Path(model).glob("*") if re.fullmatch(_MODELS_OWN, x.name)]
+    read = [x for given in filter(None, inputs) for x in (given, *given.glob("*"))]
     for file in filter(None, files):
-        if file.resolve() in taken:
+        if _is_among(file, taken):
             raise ValueError(f"two outputs are both to be written to {file}")
-        if _is_part_of(model, file):
+        if _is_among(file, of_model):
             raise ValueError(f"cannot write {file}: it is one of the model's own files")
+        if _is_among(file, read):
+            raise ValueError(f"cannot write {file}: it is also an input")
         if file.is_dir():
             raise OSError(f"cannot write {file}: it is a folder")
         if folder is None or file.parent.resolve() != folder.resolve():
             _try_writing(file, file if file.exists() else file.parent)
-        taken.add(file.resolve())
+        taken.append(file)
 
 
 def require_picture(file: Path | None) -> None:
@@ -37,10 +44,12 @@ def require_picture(file: Path | None) -> None:
             raise ValueError(f"{file} must end in .png, .svg or .pdf")
 
 
-def _is_part_of(model: str, file: Path) -> bool:
-    """Either may be a link, as in the hub's cache."""
-    own = (x for x in Path(model).glob("*") if re.fullmatch(_MODELS_OWN, x.name))
-    return file.resolve() in {x.resolve() for x in own}
+def _is_among(file: Path, others: Iterable[Path]) -> bool:
+    """Under any name: either may be a link, soft or hard."""
+    return any(
+        file.samefile(x) if file.exists() and x.exists() else file.resolve() == x.resolve()
+        for x in others
+    )
 
 
 def _try_writing(target: Path, place: Path) -> None:

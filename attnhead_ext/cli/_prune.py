@@ -4,7 +4,7 @@ import copy
 import re
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from attnhead_ext._timing import time_interleaved
 from attnhead_ext.analysis import attach, require_unused
 from attnhead_ext.cli import _outputs, _session
 from attnhead_ext.cli._curve import plot_curve
-from attnhead_ext.cli._examples import read_examples
+from attnhead_ext.cli._examples import Examples, read_examples
 from attnhead_ext.cli._quality import Quality
 from attnhead_ext.cli._ranking import Ranking
 from attnhead_ext.cli._task import Batch, Task
@@ -36,7 +36,7 @@ def prune(
     output: Path,
     text_column: list[str] | None,
     label_column: str | None,
-    max_tokens: int,
+    max_tokens: int | None,
     normalize: bool | None,
     even: bool,
     portable: bool,
@@ -46,7 +46,7 @@ def prune(
     require("hf", "pandas")
     require_unused(output)
     _outputs.require_picture(plot)
-    _outputs.require_writable(name, plot, folder=output)
+    _outputs.require_writable(name, [data, held_out], plot, folder=output)
     if len(text_column or ()) > 2:
         raise ValueError("--text-column can be given at most twice")
     if rounds < 1:
@@ -58,14 +58,16 @@ def prune(
     if not (trial := ranking.at_random(count, 0)):
         raise ValueError(f"--remove {remove} is too little to leave even layers with equal groups")
     _pruned(original, trial)  # a model that cannot be pruned fails now, and not after the ranking
-    files = {x: read_examples(x, text_column, label_column, task.classes) for x in (data, held_out)}
-    notes = [
-        f"Skipped {x.skipped} of {file}'s rows: no text." for file, x in files.items() if x.skipped
-    ]
-    judging = task.batches(files[held_out])
+    batches: dict[Path, list[Batch]] = {}
+    notes: list[str] = []
+    for file in dict.fromkeys((data, held_out)):
+        examples = read_examples(file, text_column, label_column, task.classes)
+        batches[file], too_long = task.batches(examples)
+        notes += _notes_on(file, examples, too_long, task)
+    judging = batches[held_out]
 
     normalize = task.classes is not None if normalize is None else normalize
-    ranking.rank(task.batches(files[data]), count, min(rounds, count), normalize)
+    ranking.rank(batches[data], count, min(rounds, count), normalize)
     removed = ranking.by_importance(count)
     pruned = _pruned(original, removed)
     notes += ["Removed: " + " ".join(head for head in heads.names if head in removed)]
@@ -92,6 +94,17 @@ def prune(
     console = Console(highlight=False, markup=False, emoji=False, width=100)
     console.print(table)
     console.print(_verdict(before, after, randoms), *notes, sep="\n", soft_wrap=True)
+
+
+def _notes_on(file: Path, examples: Examples, too_long: int, task: Task) -> Iterator[str]:
+    if examples.title_rows:
+        yield f"Skipped {examples.title_rows} of {file}'s rows: above the header."
+    if examples.skipped:
+        yield f"Skipped {examples.skipped} of {file}'s rows: no text."
+    if too_long:
+        how = "into pieces of" if task.classes is None else "short at"
+        count = len(examples.texts[0])
+        yield f"Cut {too_long} of {file}'s {count} texts {how} {task.length} tokens."
 
 
 def _pruned(original: Any, names: Sequence[str]) -> Any:

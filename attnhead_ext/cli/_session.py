@@ -16,6 +16,11 @@ from attnhead_ext.analysis import attach, load, own_tokenizer, text_model
 
 Item = TypeVar("Item")
 
+TEXT = (
+    "Captain Orla Venn sailed the Grey Heron past Tolmouth at dawn. By noon the fog had lifted, "
+    "and Captain Orla Venn sailed the Grey Heron back to Tolmouth."
+)
+
 
 def open_model(name: str, device: str) -> Any:
     """Attached, in the class that it was saved from."""
@@ -58,9 +63,10 @@ def require_tokenizer(tokenizer: Any, name: str) -> None:
 
 
 def text_of(text: str | None, file: Path | None) -> str:
-    """From --text or --file."""
+    """From --text or --file, or else our own."""
+    text = TEXT if text is None else text
     try:
-        text = (text or "") if file is None else file.read_text(encoding="utf-8-sig")
+        text = text if file is None else file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{file} is not UTF-8 ({error.reason}); save it as that") from error
     require_text(text)

@@ -11,7 +11,7 @@ from attnhead_ext.cli._source import open_source
 def show(name: str, device: str, head: str, output: Path, **source: Any) -> None:
     parse_name(head)
     _outputs.require_picture(output)
-    _outputs.require_writable(name, output)
+    _outputs.require_writable(name, [source["file"], source["image"]], output)
     heads, document, _ = open_source(name, device, "show", **source)
     attached = heads._attached
     index, _ = attached.locate(head)

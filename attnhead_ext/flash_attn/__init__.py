@@ -3,6 +3,7 @@
 docs/migrating.md lists each difference.
 """
 
+from attnhead_ext.flash_attn import bert_padding, flash_attn_interface
 from attnhead_ext.flash_attn._functions import (
     flash_attn_func,
     flash_attn_kvpacked_func,
@@ -14,7 +15,9 @@ from attnhead_ext.flash_attn._functions import (
 from attnhead_ext.flash_attn._kvcache import flash_attn_with_kvcache
 
 __all__ = [
+    "bert_padding",
     "flash_attn_func",
+    "flash_attn_interface",
     "flash_attn_kvpacked_func",
     "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",

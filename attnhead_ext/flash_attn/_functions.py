@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from attnhead_ext import spec
-from attnhead_ext.autograd import attend, is_free_to_read
-from attnhead_ext.flash_attn._arguments import flash_lse, heads_first, options_of, with_slopes
-from attnhead_ext.functional import describe_call, describe_packed, observed
+from attnhead_ext.flash_attn._arguments import WindowSize, flash_lse
+from attnhead_ext.flash_attn._dropout_mask import signed_weights
+from attnhead_ext.flash_attn._problems import Options, Packing, attend, of_batch, of_packed
 
 
 def flash_attn_func(
@@ -17,21 +17,15 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
     """q, k, v and the result are [batch, tokens, heads, dim]."""
-    q, k, v = heads_first(q=q, k=k, v=v)
-    options = options_of(softmax_scale, causal, window_size, softcap)
-    problem = describe_call(q, k, v, None, dropout_p=dropout_p, **options)._replace(
-        tokens_first=True
-    )
-    return _attend(
-        with_slopes(problem, alibi_slopes, len(problem.q)), deterministic, return_attn_probs
-    )
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    return _results(of_batch(q, k, v, Options(*options)), return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -45,29 +39,24 @@ def flash_attn_varlen_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """q, k, v and the result are [tokens, heads, dim]."""
-    if block_table is not None:
-        raise NotImplementedError("only flash_attn_with_kvcache takes a block_table")
-    options = options_of(softmax_scale, causal, window_size, softcap)
-    problem = describe_packed(q, k, v, cu_seqlens_q, cu_seqlens_k, dropout_p=dropout_p, **options)
-    for side, offsets, most in (
-        ("q", cu_seqlens_q, max_seqlen_q),
-        ("k", cu_seqlens_k, max_seqlen_k),
-    ):
-        if most is not None and is_free_to_read(offsets) and (offsets.diff() > most).any():
-            raise ValueError(
-                f"max_seqlen_{side} is {most}, but a sequence has {int(offsets.diff().max())}"
-            )
-    return _attend(
-        with_slopes(problem, alibi_slopes, len(cu_seqlens_q) - 1), deterministic, return_attn_probs
+    """q, k, v and the result are [tokens, heads, dim].
+
+    With a `block_table`, k and v are [blocks, size, heads, dim], and there is no gradient.
+    """
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    queries, keys = (
+        Packing("q", cu_seqlens_q, max_seqlen_q),
+        Packing("k", cu_seqlens_k, max_seqlen_k),
     )
+    problem = of_packed(q, k, v, queries, keys, Options(*options), block_table)
+    return _results(problem, return_attn_probs, queries, keys)
 
 
 def flash_attn_qkvpacked_func(
@@ -75,7 +64,7 @@ def flash_attn_qkvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -93,7 +82,7 @@ def flash_attn_kvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -112,7 +101,7 @@ def flash_attn_varlen_qkvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -145,7 +134,7 @@ def flash_attn_varlen_kvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -177,13 +166,11 @@ def _unstacked(name: str, stacked: Tensor, dims: int) -> tuple[Tensor, ...]:
     return stacked.unbind(-3)
 
 
-def _attend(problem: spec.Problem, deterministic: bool, return_attn_probs: bool) -> Any:
-    if return_attn_probs and problem.dropout_p > 0:
-        raise NotImplementedError(
-            "return_attn_probs cannot give flash-attn's S_dmask for dropout. attention_pattern "
-            "gives the weights"
-        )
-    problem = problem._replace(deterministic=bool(deterministic))
+def _results(problem: spec.Problem, return_attn_probs: bool, *packings: Packing) -> Any:
     out, lse = attend(problem, bool(return_attn_probs))
-    out = observed(problem, out).transpose(-3, -2)
-    return (out, flash_lse(lse), out.new_empty(0)) if return_attn_probs else out
+    if not return_attn_probs:
+        return out
+    if problem.seeds is None:
+        return out, flash_lse(problem, lse), out.new_empty(0)
+    sizes = [x.longest() for x in packings] or [problem.q.shape[-2], problem.keys]
+    return out, flash_lse(problem, lse), signed_weights(problem, *sizes)

@@ -8,8 +8,15 @@ from torch.compiler import is_dynamo_compiling
 
 from attnhead_ext import autograd, spec
 from attnhead_ext.compat import torch_internals
-from attnhead_ext.flash_attn._arguments import flash_lse, heads_first, options_of, with_slopes
-from attnhead_ext.functional import checked_inputs, current_observer, observed
+from attnhead_ext.flash_attn._arguments import (
+    WindowSize,
+    flash_lse,
+    heads_first,
+    options_of,
+    with_slopes,
+)
+from attnhead_ext.flash_attn._problems import attend
+from attnhead_ext.functional import checked_inputs, current_observer
 
 _NAMES = ("q", "k_cache", "v_cache", "cache_leftpad")
 
@@ -28,7 +35,7 @@ def flash_attn_with_kvcache(
     block_table: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
@@ -46,9 +53,9 @@ def flash_attn_with_kvcache(
         raise ValueError("k and v go together, and with cache_seqlens")
     if (rotary_cos is None) != (rotary_sin is None) or (rotary_cos is not None and k is None):
         raise ValueError("rotary_cos and rotary_sin go together, and with k and v")
-    options = options_of(softmax_scale, causal, window_size, softcap)
     q, k_cache, v_cache = heads_first(q=q, k_cache=k_cache, v_cache=v_cache)
     cache = _Cache(q, k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
+    options = options_of(softmax_scale, causal, window_size, softcap, lambda: cache.room)
     new = None if k is None or v is None else heads_first(k=k, v=v)
     # Without a causal limit or a window, every query is at the first new position.
     queries_advance = options["causal"] or options["window"] is not None
@@ -68,17 +75,16 @@ def flash_attn_with_kvcache(
         if not is_dynamo_compiling():  # so that autograd notices, if it has saved the cache
             torch.autograd.graph.increment_version((k_cache, v_cache))
         if not return_softmax_lse and current_observer() is None:
-            others = (rotary_cos, rotary_sin, cache_seqlens, problem.page_table, problem.slopes)
+            where = (cache_seqlens, problem.page_table, problem.kv_starts)
+            others = (rotary_cos, rotary_sin, *where, problem.slopes)
             out = autograd.step_at_once(appended, problem, (q, k_cache, v_cache, *new, *others))
             if out is not None:
                 return out
     with torch.no_grad():
         if appended is not None:
             autograd.append(appended)
-        attend = autograd.attend if problem.page_table is None else autograd.attend_paged
         out, lse = attend(problem, bool(return_softmax_lse))
-        out = observed(problem, out).transpose(1, 2)
-        return (out, flash_lse(lse)) if return_softmax_lse else out
+        return (out, flash_lse(problem, lse)) if return_softmax_lse else out
 
 
 class _Cache:
@@ -108,7 +114,7 @@ class _Cache:
         elif count > batch:
             k, v = k[:batch], v[:batch]
         self._k, self._v, self._table = k, v, table
-        self._room = size * (1 if table is None else table.shape[-1])
+        self.room = size * (1 if table is None else table.shape[-1])
 
         # Each sequence's length is either in `_lengths`, or is `_seen`.
         self._lengths, self._seen = None, 0
@@ -117,7 +123,7 @@ class _Cache:
             self._lengths = given = _per_sequence("cache_seqlens", lengths, q)
             self._known = given.tolist() if autograd.is_free_to_read(given) else []
         else:
-            self._seen = self._room if lengths is None else lengths
+            self._seen = self.room if lengths is None else lengths
             self._known = [spec.checked_count("cache_seqlens", self._seen, least=0)]
 
     @property
@@ -127,10 +133,10 @@ class _Cache:
     def problem(self, q: Tensor, new: list[Tensor] | None, options: dict[str, Any]) -> spec.Problem:
         """Once the `new` K and V are in. Its lengths are then still to be written."""
         k, v, batch, added = self._k, self._v, q.shape[0], 0 if new is None else new[0].shape[2]
-        if self._known and not 0 <= min(self._known) <= self.longest <= self._room - added:
+        if self._known and not 0 <= min(self._known) <= self.longest <= self.room - added:
             raise ValueError(
                 f"cache_seqlens has {self._known}, and with {added} new tokens each must fit the "
-                f"cache's {self._room}"
+                f"cache's {self.room}"
             )
         if new is not None:
             lengths = q.new_empty(batch, dtype=torch.int32)
@@ -138,19 +144,25 @@ class _Cache:
             lengths = q.new_full((batch,), self._seen, dtype=torch.int32)
         else:
             lengths = self._lengths
-        mask = None
-        if self._left_padding is not None:
-            mask = torch.arange(k.shape[2], device=q.device) >= self._left_padding.view(-1, 1, 1, 1)
         if self._table is None:
             # A cast would copy the cache.
             check = checked_inputs
             if torch_internals.is_any_autocast_on():
                 check = torch.autocast(q.device.type, enabled=False)(check)
             q, k, v, _ = check(_NAMES, q, k, v, None)
-            return spec.describe(q, k, v, mask, kv_lengths=lengths, tokens_first=True, **options)
-        given = spec.Pages(k, v, self._table, lengths, None, None)
-        pages = spec.checked_pages(spec.checked_input("q", q), given, self._page_step)
-        return spec.describe(q, k, v, mask, pages=pages, tokens_first=True, **options)
+            problem = spec.describe(q, k, v, None, kv_lengths=lengths, tokens_first=True, **options)
+        else:
+            given = spec.Pages(k, v, self._table, lengths, None, None)
+            pages = spec.checked_pages(spec.checked_input("q", q), given, self._page_step)
+            problem = spec.describe(q, k, v, None, pages=pages, tokens_first=True, **options)
+        starts = self._left_padding
+        if (
+            starts is not None
+            and autograd.is_free_to_read(starts)
+            and min(starts.tolist(), default=0) < 0
+        ):
+            raise ValueError(f"cache_leftpad has {starts.tolist()}, and none may be negative")
+        return problem if starts is None else problem._replace(kv_starts=starts)
 
     def appending(
         self, problem: spec.Problem, k: Tensor, v: Tensor, rotation: tuple[Any, ...]

@@ -28,20 +28,23 @@ _FEW_CELLS = 1 << 13  # 4,096 x 4,096 pairs
 _ONE_BLOCK = 1 << 30  # the size of the only block of torch's mask that fits any length
 
 
-def from_block_mask(mask: Any, q: Tensor, keys: int) -> SparseMask:
-    batch, heads, queries, _ = q.shape
+def from_block_mask(mask: Any, q: Tensor, k: Tensor) -> SparseMask:
+    (batch, heads, queries, _), (kv_heads, keys) = q.shape, k.shape[1:3]
     (down, across), fn = mask.BLOCK_SIZE, mask.mask_mod
     shape = (1, 1, *mask.shape)[-4:]
-    fits = shape[0] in (1, batch) and shape[1] in (1, heads)
+    fits = shape[0] in (1, batch) and shape[1] in (1, kv_heads, heads)
     if not fits or (shape[2:] != (queries, keys) and min(down, across) < _ONE_BLOCK):
         raise ValueError(
             f"block_mask was made for [batch, heads, queries, keys] = {list(shape)}, and the "
-            f"scores are {[batch, heads, queries, keys]}. Only a batch or heads of 1 broadcast"
+            f"scores are {[batch, heads, queries, keys]}. Only a batch or heads of 1 broadcast, "
+            "and the KV heads"
         )
     if mask.kv_indices.device != q.device:
         raise ValueError(f"block_mask is on {mask.kv_indices.device}, but query is on {q.device}")
     probe = checked_mask_function("mask_mod", fn, q.device, q.shape[:3].numel() * keys)
     blocks = _kinds_of_blocks(mask, -(-keys // across))
+    if shape[1] not in (1, heads):  # each head has the lists of its KV head
+        blocks = blocks.repeat_interleave(heads // kv_heads, 1)
     sizes = [
         n if probe is not None and probe.reads(at) else -1 for at, n in enumerate((batch, heads))
     ]

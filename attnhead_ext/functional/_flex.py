@@ -56,21 +56,23 @@ def flex_attention(
             "grouped heads need enable_gqa=True"
         )
     if isinstance(block_mask, BlockMask):
-        block_mask = from_block_mask(block_mask, q, k.shape[2])
+        block_mask = from_block_mask(block_mask, q, k)
     elif block_mask is not None:
         spec.require_fitting("block_mask", block_mask, ("query", q), k.shape[2])
-    problem = spec.describe(q, k, v, block_mask, scale=scale)
+    order = sorted(range(3), key=lambda dim: -query.stride()[dim])  # torch's output has q's
+    problem = spec.describe(q, k, v, block_mask, scale=scale, tokens_first=order == [0, 2, 1])
     needs_lse, needs_max = (
         (return_lse, False) if return_aux is None else (return_aux.lse, return_aux.max_scores)
     )
-    if score_mod is None or problem.has_no_queries() or not problem.keys:
-        out, lse, max_scores = _fused(problem, needs_lse, needs_max)
-    elif current_observer() is not None:
-        raise NotImplementedError(
-            "in an attached model, heads with a score_mod cannot be recorded or ablated"
-        )
-    else:
-        out, lse, max_scores = attend_with(score_mod, problem, needs_lse, needs_max)
+    results = None
+    if score_mod is not None and not problem.has_no_queries() and problem.keys:
+        if current_observer() is not None:
+            raise NotImplementedError(
+                "in an attached model, heads with a score_mod cannot be recorded or ablated"
+            )
+        results = attend_with(score_mod, problem, needs_lse, needs_max)
+    out, lse, max_scores = results or _fused(problem, needs_lse, needs_max)
+    out = out.permute(*order, 3).contiguous().permute(*map(order.index, range(3)), 3)
     if return_aux is not None:
         return out, AuxOutput(lse, max_scores)
     return (out, lse) if return_lse else out

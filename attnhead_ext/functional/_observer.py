@@ -35,8 +35,9 @@ def current_observer() -> Observer | None:
 
 
 def observed(problem: Problem, out: Tensor, added_keys: int = 0) -> Tensor:
-    observer = current_observer()
-    return out if observer is None else observer.attended(problem, out, added_keys)
+    if (observer := current_observer()) is None:
+        return out
+    return observer.attended(problem.with_starts_as_mask(), out, added_keys)
 
 
 @contextmanager

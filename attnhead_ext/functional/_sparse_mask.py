@@ -1,6 +1,7 @@
 """Building a sparse mask from a function, a piece at a time."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,8 +25,8 @@ def sparse_mask(
     queries: int,
     keys: int,
     *,
-    batch: int = 1,
-    heads: int = 1,
+    batch: int | None = None,
+    heads: int | None = None,
     device: torch.device | str | None = None,
 ) -> SparseMask:
     """A boolean mask for `attention`, which keeps bits only for tiles that are partly visible.
@@ -33,10 +34,11 @@ def sparse_mask(
     Args:
         fn: `fn(b, h, i, j)` returns True where query i may attend to key j. It gets scalar tensors
             under vmap, as FlexAttention's `mask_mod` does. Both indices count from 0.
-        batch: 1 broadcasts, and `fn` then gets a b of 0. So does `heads`.
+        batch: needed if `fn` reads b. 1 broadcasts, and `fn` then gets a b of 0. So does `heads`.
     """
-    named = {"batch": (batch, 1), "heads": (heads, 1), "queries": (queries, 0), "keys": (keys, 0)}
-    batch, heads, queries, keys = (spec.checked_count(name, *x) for name, x in named.items())
+    given = {"batch": batch, "heads": heads}
+    batch, heads = (1 if x is None else spec.checked_count(name, x, 1) for name, x in given.items())
+    queries, keys = spec.checked_count("queries", queries, 0), spec.checked_count("keys", keys, 0)
     device = torch.get_default_device() if device is None else torch.device(device)
     probe = checked_mask_function("fn", fn, device, queries * keys)
     reads = [probe is not None and probe.reads(place) for place in (0, 1)]
@@ -47,7 +49,10 @@ def sparse_mask(
             f"{CELL_KEYS}, which is the most that a sparse one can have"
         )
     cells = torch.full(shape, UNKNOWN, dtype=torch.int32, device=device)
-    return filled_in(fn, cells, (batch, heads, queries, keys))
+    left_out = (
+        name for name, is_read in zip(given, reads, strict=True) if is_read and given[name] is None
+    )
+    return replace(filled_in(fn, cells, (batch, heads, queries, keys)), _left_out=tuple(left_out))
 
 
 def cell_counts(queries: int, keys: int) -> tuple[int, int]:

@@ -1,11 +1,11 @@
 """Running a user's function of scalar tensors on many at once, as FlexAttention does."""
 
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Number
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 
 from attnhead_ext.compat import torch_internals
@@ -60,6 +60,18 @@ def vectorized(
     return call
 
 
+def broadcast_call(
+    function: Function, arguments: Sequence[Tensor], substitutes: Mapping[Tensor, Tensor]
+) -> Any:
+    """The arguments have equally many dimensions, and the first has the result's shape."""
+    shared = [
+        [dim for dim, n in enumerate(x.shape) if n == 1 and at] for at, x in enumerate(arguments)
+    ]
+    in_dims = [[None if dim in own else 0 for own in shared] for dim in range(arguments[0].ndim)]
+    squeezed = (x.squeeze(own) if own else x for x, own in zip(arguments, shared, strict=True))
+    return vectorized(function, in_dims, substitutes)(*squeezed)
+
+
 class Probe(_OnScalars):
     """One call on scalars, which checks the function, and shows what it reads from outside."""
 
@@ -71,7 +83,8 @@ class Probe(_OnScalars):
         # For each tensor that is given or made, a bit for each argument that it depends on.
         self._sources = {x: 1 << place for place, x in enumerate(arguments)}
         self.captured: dict[Tensor, bool] = {}  # with whether autograd saw each use of it
-        self.steps: list[str] = []  # all but the tensors' values
+        self._numbers = {x: place for place, x in enumerate(arguments)}  # by their first use
+        self.steps: list[object] = []  # all that it computes, but for the tensors' values
         with torch.enable_grad(), self:
             self.result = function(*arguments)
         if not isinstance(self.result, Tensor) or self.result.ndim != 0:
@@ -81,6 +94,8 @@ class Probe(_OnScalars):
             raise TypeError(f"{name} returned {found}, and must return a scalar tensor")
         if self.result not in self._sources:
             self.captured[self.result] = True
+        functions = [type(x.grad_fn) for x in self._sources if isinstance(x.grad_fn, FunctionCtx)]
+        self.steps += [self._described(self.result), [x.__name__ for x in functions]]
 
     def reads(self, place: int) -> bool:
         """Whether the result may depend on this argument."""
@@ -105,5 +120,14 @@ class Probe(_OnScalars):
         for x in tensors[:1] if name == "__setitem__" else made:
             if x not in self.captured:  # as after a cast that changes nothing
                 self._sources[x] = sources
-        self.steps.append(f"{name}{[x for x in given if isinstance(x, Number | slice)]}")
+        if made or name == "__setitem__":
+            described = torch_internals.map_only(object, self._described, (args, kwargs, result))
+            self.steps.append((name, torch.is_grad_enabled(), described))
         return result
+
+    def _described(self, operand: Any) -> str:
+        if isinstance(operand, Tensor):
+            return f"tensor {self._numbers.setdefault(operand, len(self._numbers))}"
+        if isinstance(operand, slice):
+            return f"slice {[*map(self._described, (operand.start, operand.stop, operand.step))]}"
+        return repr(operand.tolist() if hasattr(operand, "tolist") else operand)

@@ -71,12 +71,16 @@ def _few_queries(problem: Problem, job: Job) -> str | None:
     return f"it takes up to {_MOST_DECODED_QUERIES} queries, without dropout or packing"
 
 
-def _no_pages(problem: Problem, job: Job) -> str | None:
-    return None if problem.page_table is None else "it takes no pages"
+def _whole_rows(problem: Problem, job: Job) -> str | None:
+    if problem.page_table is None and problem.kv_starts is None:
+        return None
+    return "it takes no pages, and no cache that is padded on the left"
 
 
 def _only_pages(problem: Problem, job: Job) -> str | None:
-    return "it takes only pages" if problem.page_table is None else None
+    if _whole_rows(problem, job) is None or problem.query_spans is not None:
+        return "it takes only pages, or a cache that is padded on the left, without packing"
+    return None
 
 
 def _tensor_core_inputs(problem: Problem, job: Job) -> str | None:
@@ -156,13 +160,13 @@ KERNELS = (
     Kernel(
         "blockwise decode",
         _families.BLOCKWISE,
-        (_no_pages, _few_queries),
+        (_whole_rows, _few_queries),
         forward=_decode.on_stages,
     ),
     Kernel(
         "blockwise",
         _families.BLOCKWISE,
-        (_no_pages,),
+        (_whole_rows,),
         forward=_blockwise.forward,
         backward=_blockwise.backward,
         statistics=_blockwise.statistics,

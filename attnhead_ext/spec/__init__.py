@@ -37,6 +37,7 @@ from attnhead_ext.spec._options import (
     checked_rate,
     checked_scale,
     checked_spans,
+    read_spans,
 )
 from attnhead_ext.spec._pages import PAGE_STEP, checked_pages, read_pages, without_pages
 from attnhead_ext.spec._problem import (
@@ -128,6 +129,7 @@ __all__ = [
     "map_stats",
     "prepare_inputs",
     "read_pages",
+    "read_spans",
     "require_attention_shapes",
     "require_broadcast",
     "require_fitting",

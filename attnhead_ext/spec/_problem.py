@@ -50,7 +50,8 @@ class Problem(NamedTuple):
     A new field goes last, with a default that means "off", so that exported programs still load.
 
     The options have every batch dimension, but may have a size of 1 in it. A packed call has no
-    batch dimensions, but for one in its spans and seeds, and maybe in its slopes.
+    batch dimensions, but for one in its spans and seeds, and maybe in its slopes. Over pages it
+    has no `key_spans`, and its table and lengths have that dimension too.
     """
 
     q: Tensor  # [*batch, heads, queries, dim]
@@ -86,6 +87,9 @@ class Problem(NamedTuple):
     mask_cells: Tensor | None = None  # [*batch, heads, query cells, key cells]
     mask_bits: Tensor | None = None  # [*batch, 1, rows, a cell's queries], the same for all
     deterministic: bool = False  # as if torch's deterministic algorithms were on
+    # For inference with no mask, and at most one page each: [*batch] rows of K and V that come
+    # before the first key. They are never read, and `kv_lengths` counts them.
+    kv_starts: Tensor | None = None
 
     @property
     def keys(self) -> int:
@@ -116,6 +120,13 @@ class Problem(NamedTuple):
         query = query if rows is None else rows
         return shown_at(self.mask_cells, self.mask_bits, query[:, None], key)
 
+    def with_starts_as_mask(self) -> "Problem":
+        """For code that numbers the keys by their rows."""
+        if self.kv_starts is None:
+            return self
+        rows = torch.arange(self.keys, device=self.q.device)
+        return self._replace(mask=rows >= self.kv_starts[..., None, None, None], kv_starts=None)
+
     def has_no_queries(self) -> bool:
         return self.q.numel() == 0 and 0 in self.q.shape[:-1]
 
@@ -140,7 +151,9 @@ class Problem(NamedTuple):
 
     def heads_dims(self) -> list[int | None]:
         """The dimension in which each of `tensors()` has its heads."""
-        others: dict[str, int | None] = {"kv_lengths": None, "query_spans": None, "key_spans": None}
+        others: dict[str, int | None] = dict.fromkeys(
+            ("kv_lengths", "kv_starts", "query_spans", "key_spans")
+        )
         if self.query_spans is not None:
             others["seeds"] = 1
             others["slopes"] = 0 if self.slopes is None else self.slopes.ndim - 1
@@ -155,7 +168,7 @@ class Problem(NamedTuple):
                     raise ValueError(f"kv_lengths holds {length}, and must be from 0 to k's {keys}")
         if self.windows is not None and self.windows.numel():
             _options.checked_count("a side of window", int(self.windows.min()), least=-1)
-        if self.query_spans is not None:
+        if self.key_spans is not None:
             self._read_spans()
 
     def sequences(self) -> Iterator[tuple["Problem", slice, slice]]:
@@ -210,7 +223,7 @@ def describe(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     kv_lengths: Tensor | None = None,
-    spans: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
+    spans: tuple[Tensor | None, Tensor | None] = (None, None),
     from_start: bool = False,
     tokens_first: bool = False,
     group_ends: int = 0,
@@ -236,7 +249,7 @@ def describe(
     page_table = k_scales = v_scales = None
     if pages is not None:
         k, v, page_table, kv_lengths, k_scales, v_scales = pages
-    mask_cells, mask_bits, deterministic = None, None, False
+    mask_cells, mask_bits, deterministic, kv_starts = None, None, False, None
     if type(mask) is SparseMask:
         (mask_cells, mask_bits), mask = tensors_of(mask, q.ndim), None
     # Each variable has its field's name. Keywords would take a tenth of a small call's time.
@@ -244,4 +257,5 @@ def describe(
         q, k, v, mask, sinks, slopes, windows, kv_lengths, query_spans, key_spans, seeds,
         scale, softcap, dropout_p, causal, from_start, left, right, keep_first, tokens_first,
         page_table, k_scales, v_scales, group_ends, mask_cells, mask_bits, deterministic,
+        kv_starts,
     ))  # fmt: skip

@@ -1,6 +1,7 @@
 """Sparse masks, as csrc/common/sparse_mask.h has them."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ class SparseMask:
     shape: tuple[int, int, int, int]
     _cells: Tensor  # int32 [batch or 1, heads or 1, query cells, key cells]: rows of `_bits`
     _bits: Tensor  # int32 [rows, CELL_QUERIES]: for each query, a bit for each of the cell's keys
+    _left_out: tuple[str, ...] = ()  # "batch" or "heads": read by its function, and given no size
 
     @property
     def nbytes(self) -> int:
@@ -30,7 +32,7 @@ class SparseMask:
 
     def to(self, device: torch.device | str) -> "SparseMask":
         device = torch.device(device)
-        return SparseMask(self.shape, self._cells.to(device), self._bits.to(device))
+        return replace(self, _cells=self._cells.to(device), _bits=self._bits.to(device))
 
     def __repr__(self) -> str:
         return f"SparseMask({list(self.shape)}, {self.nbytes:,} bytes on {self.device})"
@@ -45,6 +47,13 @@ def require_fitting(name: str, mask: SparseMask, per_query: Named, keys: int) ->
             f"{name} was made for [batch, heads, queries, keys] = {list(mask.shape)}, and the "
             f"scores are {list(shape)}. Only a batch or heads of 1 broadcast"
         )
+    for size_name, size in (("batch", math.prod(shape[:-3])), ("heads", shape[-3])):
+        if size > 1 and size_name in mask._left_out:
+            raise ValueError(
+                f"{name}'s function reads {size_name[0]}, but sparse_mask was given no "
+                f"{size_name}=, and the scores have {size}. Give it that, or {size_name}=1 for all "
+                "to share the first one's mask"
+            )
 
 
 def tensors_of(mask: SparseMask, dims: int) -> tuple[Tensor, Tensor]:

@@ -83,10 +83,13 @@ void read_option_tensors(Call& call, Problem& p, Fields fields) {
                                 integers("key_spans", p.key_spans, Dims::kRows)}) {
     if (!spans.tensor.present()) continue;
     spans.require_shape(1, 2);
-    spans.require(spans.batch_dims() == 1 && spans.batch_size(0) <= kMaxLength &&
-                      !p.mask.present() && !p.is_paged(),
-                  "be of at most 2^29 sequences, with no mask or pages");
+    spans.require(spans.batch_dims() == 1 && spans.batch_size(0) <= kMaxLength && !p.mask.present(),
+                  "be of at most 2^29 sequences, with no mask");
+    spans.require(!p.is_paged() || !p.key_spans.present(), "not be the keys' over pages");
   }
+  integers("kv_starts", p.kv_starts, Dims::kNone)
+      .require(!p.kv_starts.present() || (p.k.pages.table.rows <= 1 && !p.mask.present()),
+               "come with no mask, and at most one page for each sequence");
   per_head("seeds", p.seeds, DType::kInt64);
 }
 

@@ -22,8 +22,8 @@ Inputs read_ordinary(Call& call, Problem& p, const DLTensor& q, const DLTensor& 
 
 // For every kernel but those that infer.
 inline void require_dense_and_even(const Problem& p) {
-  if (p.is_paged() || p.group_ends != 0) {
-    throw std::invalid_argument("this kernel takes neither a page_table nor group_ends");
+  if (p.is_paged() || p.group_ends != 0 || p.kv_starts.present()) {
+    throw std::invalid_argument("this kernel takes no page_table, group_ends or kv_starts");
   }
 }
 

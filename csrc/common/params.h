@@ -81,7 +81,9 @@ struct Problem {
   Tensor slopes;      // A [heads]
   Tensor windows;     // I [heads, 2]; takes the place of `left` and `right`
   Tensor kv_lengths;  // I [], or with pages [kv heads]
-  // I [1, 2]. In a packed call all batches share q, k and v, and these are each one's rows.
+  Tensor kv_starts;   // I []: the row of the first key. For inference, with at most one page each.
+  // I [1, 2]. In a packed call all batches share q, k and v, and these are each one's rows. Over
+  // pages, only the queries are packed.
   Tensor query_spans, key_spans;
   Tensor seeds;         // int64 [heads]; present for dropout
   Tensor mask_summary;  // present with a mask, but for decoding on tensor cores with a key mask

@@ -40,6 +40,9 @@ struct Sequence {
       const int64_t length = p.kv_lengths.matrix(batch, kv_head).integer();
       key_rows.end = key_rows.begin + clamp(length, 0, keys());
     }
+    if (p.kv_starts.present()) {
+      key_rows.begin = clamp(p.kv_starts.matrix(batch, 0).integer(), key_rows.begin, key_rows.end);
+    }
   }
 
   ATTNHEAD_INLINE int queries() const { return query_rows.size(); }

@@ -40,6 +40,14 @@ struct FlushToZero {
 #endif
 };
 
+// Throws if the user wants the call to end. The binding sets it, and it is asked only on the thread
+// that called `run_workers`, a few times a second.
+extern void (*throw_if_interrupted)();
+
+// Ends the calling worker if another has failed, or the user has interrupted them. Taking a task
+// does this, and a task that may be long calls it between its parts.
+void end_if_stopped();
+
 // Calls `worker` on up to `threads` threads, and rethrows what any of them throws.
 void run_workers(int threads, int64_t tasks, const std::function<void(TaskQueue&)>& worker);
 

@@ -35,14 +35,6 @@ def test_scan_needs_no_tokenizer(tmp_path, kind):
     assert '"labels": [" 1", ' in (tmp_path / "page.html").read_text()
 
 
-def test_scan_says_so_when_the_model_cannot_read_the_whole_text(tmp_path, capsys):
-    folder = saved(tmp_path / "in", "gpt2", n_positions=20)
-    assert not run("scan", folder, "-o", tmp_path / "page.html", "--text", "w1 " * 30)
-    notice = "The text has 31 tokens. The model takes 20"
-    assert notice in capsys.readouterr().err
-    assert notice in (tmp_path / "page.html").read_text()
-
-
 def test_show(tmp_path):
     folder = saved(tmp_path / "$\\model$", "llama")
     assert not run("show", folder, "1.2", "--text", " ".join(MARKUP), "-o", tmp_path / "a.svg")

@@ -1,6 +1,7 @@
 """Files of examples, as people save them."""
 
 import gzip
+from dataclasses import replace
 
 import datasets
 import pandas
@@ -107,3 +108,28 @@ def test_pairs_and_files_without_labels(tmp_path):
 def test_an_ambiguous_file_names_the_cause(tmp_path, name, content, message):
     with pytest.raises(ValueError, match=f"{name}.*{message}"):
         read(tmp_path, name, content)
+
+
+@pytest.mark.parametrize(
+    ("above", "separator", "titles"),
+    [
+        ("sep=;\n", ";", 0),
+        ('\ufeff"sep=|"\r\n', "|", 0),
+        ("Reviews, from May\n", ";", 1),
+        ("Reviews,,\nExported on Monday,,\n,,\n\n", ",", 2),
+        ('sep=,\n"Two\nlines"\n', ",", 2),
+    ],
+)
+def test_lines_above_the_header(tmp_path, above, separator, titles):
+    table = 'text,label\n"""Fog""# again",1\nNA,0\n007,1'.replace(",", separator).replace("#", ",")
+    assert read(tmp_path, "a.csv", above + table) == replace(EXPECTED, title_rows=titles)
+
+
+def test_a_sheet_with_a_title_keeps_its_row_numbers(tmp_path):
+    rows = [["Reviews", None], [None, None], ["Body", "Label"], ["fog", 1], ["rain", 7]]
+    pandas.DataFrame(rows).to_excel(tmp_path / "a.xlsx", header=False, index=False)
+    with pytest.raises(ValueError, match="row 5 has the label '7'"):
+        read_examples(tmp_path / "a.xlsx", None, None, CLASSES)
+    assert read_examples(tmp_path / "a.xlsx", ["body"], None, None) == Examples(
+        [["fog", "rain"]], title_rows=1
+    )

@@ -1,15 +1,26 @@
 """flash-attn's functions, against their meanings written out one sequence at a time."""
 
 import math
+from functools import partial
 
+import numpy
 import pytest
 import torch
 from torch.testing import assert_close
 
+import attnhead_ext as ah
 from attnhead_ext import flash_attn, reference
+from attnhead_ext._accuracy import measure_inference_errors
 from attnhead_ext.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from attnhead_ext.kernels import _workspace
-from targets import CUDA_TARGETS, assert_accurate, on, one_dtype_per_kernel
+from targets import (
+    CUDA_TARGETS,
+    LargestTensor,
+    assert_accurate,
+    assert_passed,
+    on,
+    one_dtype_per_kernel,
+)
 
 
 def one_sequence(q, k, v, slopes=None, **options):
@@ -148,17 +159,16 @@ def test_a_cache_without_new_tokens():
 
 def test_what_is_not_honoured_raises_and_writes_nothing():
     x, cache, offsets = torch.ones(1, 3, 2, 4), torch.zeros(1, 16, 2, 4), torch.tensor([0, 3])
+    appended = partial(flash_attn_with_kvcache, x, cache, cache, x, x, cache_seqlens=1)
     for call, message in (
-        (lambda: flash_attn_func(x, x, x, 0.1, return_attn_probs=True), "S_dmask"),
+        (lambda: flash_attn_func(x, x, x, window_size=(1.5, 2)), "pair of integers"),
         (lambda: flash_attn_func(x[0], x, x), r"must be \[batch, tokens, heads, dim\]"),
         (lambda: flash_attn.flash_attn_qkvpacked_func(x), r"must be \[batch, tokens, 3, heads"),
         (lambda: flash_attn_varlen_func(*[x[0]] * 3, offsets, offsets, 2, 3), "max_seqlen_q is 2"),
-        (
-            lambda: flash_attn_varlen_func(
-                *[x[0]] * 3, offsets, offsets, 3, 3, block_table=offsets
-            ),
-            "block_table",
-        ),
+        (lambda: appended(cache_batch_idx=torch.tensor([-1])), "holds -1"),
+        (lambda: appended(cache_batch_idx=torch.tensor([1])), "holds 1"),
+        (lambda: appended(block_table=torch.tensor([[-1]])), "holds -1"),
+        (lambda: appended(cache_leftpad=torch.tensor([-1])), "cache_leftpad has"),
         (lambda: flash_attn_with_kvcache(x, cache, cache, x, x), "with cache_seqlens"),
         (
             lambda: flash_attn_with_kvcache(x, cache, cache, x, x, cache_seqlens=14),
@@ -173,6 +183,178 @@ def test_what_is_not_honoured_raises_and_writes_nothing():
             "alibi_slopes",
         ),
     ):
-        with pytest.raises((ValueError, NotImplementedError), match=message):
+        with pytest.raises((ValueError, TypeError), match=message):
             call()
     assert not cache.any()
+
+
+@pytest.mark.parametrize("form", [torch.tensor, numpy.array, lambda x: [*torch.tensor(x)], list])
+def test_a_window_in_any_form(form):
+    q = torch.randn(1, 9, 2, 4)
+    expected = one_sequence(q[0], q[0], q[0], window=(3, 1))
+    assert_close(flash_attn_func(q, q, q, window_size=form((3, 1)))[0], expected)
+    assert_close(flash_attn_with_kvcache(q, q, q, window_size=form((3, 1)))[0], expected)
+
+
+def test_a_side_as_long_as_the_keys_is_unbounded():
+    q, k, offsets = (
+        torch.randn(1, 20, 2, 4),
+        torch.randn(1, 5, 2, 4),
+        torch.tensor([[0, 20], [0, 5]]),
+    )
+    for right, ours in ((5, None), (4, (-1, 4))):
+        window, expected = {"window_size": (-1, right)}, one_sequence(q[0], k[0], k[0], window=ours)
+        assert_close(flash_attn_func(q, k, k, **window)[0], expected)
+        assert_close(flash_attn_with_kvcache(q, k, k, **window)[0], expected)
+        for most in (5, torch.tensor(5), None):
+            assert_close(
+                flash_attn_varlen_func(q[0], k[0], k[0], *offsets, 20, most, **window), expected
+            )
+
+
+def test_a_window_that_covers_the_cache_leaves_the_queries_at_one_position():
+    q, angles = torch.randn(1, 3, 2, 8), torch.randn(16, 2)
+
+    def attend(**options):
+        cache = torch.ones(2, 1, 16, 2, 8)
+        return flash_attn_with_kvcache(q, *cache, q, q, angles.cos(), angles.sin(), 4, **options)
+
+    assert_close(attend(window_size=(16, 16)), attend())
+    assert not torch.allclose(attend(window_size=(15, 15)), attend())
+
+
+@pytest.mark.parametrize("limit", [{"causal": True}, {"window_size": (-1, 0)}])
+def test_under_a_causal_limit_the_lse_has_a_bias_that_grows_with_the_key(limit):
+    q, k, slopes = torch.randn(2, 3, 2, 4), torch.randn(2, 7, 2, 4), torch.rand(2, 2)
+
+    def expected(at, keys):
+        count = len(own := k[at, keys])
+        logits = torch.einsum("ihd,jhd->hij", q[at], own) / 2
+        logits = logits + slopes[at, :, None, None] * torch.arange(count)
+        return logits.where(torch.ones(3, count).tril(count - 3).bool(), -math.inf).logsumexp(-1)
+
+    options = limit | {"alibi_slopes": slopes}
+    _, lse, _ = flash_attn_func(q, k, k, return_attn_probs=True, **options)
+    assert_close(lse[1], expected(1, slice(7)))
+    offsets = torch.tensor([[0, 3, 6], [0, 7, 12]])
+    packed = [x.flatten(0, 1) for x in (q, k, k)]
+    _, lse, _ = flash_attn_varlen_func(*packed, *offsets, 3, 7, return_attn_probs=True, **options)
+    assert_close(lse, torch.cat([expected(0, slice(7)), expected(1, slice(5))], 1))
+    where = {"cache_seqlens": torch.tensor([7, 6]), "cache_leftpad": torch.tensor([0, 2])}
+    _, lse = flash_attn_with_kvcache(q, k, k, return_softmax_lse=True, **where, **options)
+    assert_close(lse[1], expected(1, slice(2, 6)))
+
+
+def test_s_dmask_shows_the_weights_that_were_kept(target):
+    """With an identity for V, the output is the pattern after dropout."""
+    q, k = target.randn(2, 70, 2, 40), target.randn(2, 100, 1, 40)
+    v = torch.eye(100, device=target.device)[:, None].expand(2, -1, -1, -1)
+    options = {"dropout_p": 0.3, "causal": True, "return_attn_probs": True}
+    out, lse, signed = flash_attn_func(q, k, v, **options)
+    assert signed.shape == (2, 2, 128, 128)
+    assert torch.equal(signed[..., :70, :100] > 0, out.transpose(1, 2) > 0)
+    visible = torch.ones(70, 100, device=target.device).tril(30).bool()
+    assert torch.equal(signed[1, 1] != 0, torch.nn.functional.pad(visible, (0, 28, 0, 58)))
+    # The first block of keys is taken last, so its shift is the row's maximum.
+    logits = (q.transpose(1, 2) @ k.permute(0, 2, 3, 1) / 40**0.5).where(visible, -math.inf)
+    weights = signed[..., :70, :64].abs() * (logits.amax(-1) - lse).exp()[..., None]
+    assert_close(weights, logits.softmax(-1)[..., :64])
+
+    offsets = target.tensor([[0, 70, 90], [0, 100, 160]])
+    out, _, signed = flash_attn_varlen_func(
+        *(x.flatten(0, 1) for x in (q, k, v)), *offsets, 70, 100, **options
+    )
+    assert torch.equal(signed[1, :, :20, :100] > 0, out[70:90].transpose(0, 1) > 0)
+    assert not signed[1, :, 20:].any()
+
+
+def test_a_dropped_weight_that_rounds_to_zero_is_still_negative():
+    q = 9 * torch.randn(1, 30, 1, 16).half()
+    assert (flash_attn_func(q, q, q, 1.0, return_attn_probs=True)[2][..., :30, :30] < 0).all()
+
+
+@one_dtype_per_kernel(torch.bfloat16)
+@pytest.mark.parametrize("queries", [(1, 1, 1), (70, 0, 3)])
+def test_packed_queries_over_blocks(target, dtype, queries):
+    keys, slopes = (150, 9, 33), target.randn(3, 4).abs() / 9
+    table = torch.randperm(30, device=target.device).view(3, 10).int()
+    offsets = [target.tensor([0, *numpy.cumsum(x)], torch.int32) for x in (queries, keys)]
+    q, (k, v) = (
+        target.randn(sum(queries), 4, 16, dtype=dtype),
+        target.randn(2, 30, 16, 2, 16, dtype=dtype),
+    )
+    for row, length in zip(table, keys, strict=True):
+        for pages in (k, v):
+            pages[row[length // 16], length % 16 :] = math.nan
+
+    def ours(*inputs):
+        options = {"alibi_slopes": slopes, "block_table": table, **THEIRS}
+        return flash_attn_varlen_func(*inputs, *offsets, 70, 150, **options)
+
+    def expected(q, *pages):
+        return torch.cat(
+            [
+                one_sequence(
+                    own,
+                    *(x[table[at]].flatten(0, 1)[: keys[at]] for x in pages),
+                    slopes[at],
+                    **OURS,
+                )
+                for at, own in enumerate(q.split(queries))
+            ]
+        )
+
+    assert_passed(measure_inference_errors(ours, expected, [q, k, v]))
+
+
+def test_blocks_are_read_in_place_but_for_dropout_and_attached_models():
+    q, pages, table = torch.randn(5, 2, 8), torch.randn(2, 16, 2, 8), torch.tensor([[1, 0] * 50])
+    offsets = torch.tensor([[0, 5], [0, 30]])
+
+    def attend(q, table=table, **options):
+        return flash_attn_varlen_func(
+            q, pages, pages, *offsets, 5, 30, block_table=table, **options
+        )
+
+    with LargestTensor() as largest:
+        expected = attend(q)
+    assert largest.size <= pages.numel()
+    assert_close(attend(q, dropout_p=1e-9), expected)
+    for options in ({}, {"dropout_p": 0.5}):
+        with pytest.raises(ValueError, match="_table"):
+            attend(q, table - 1, **options)
+
+    class Model(torch.nn.Module):
+        def forward(self, q):
+            return attend(q)
+
+    heads = ah.attach(model := Model(), q)
+    with heads.ablate(["0.1"]):
+        assert_close(model(q), expected * torch.tensor([[1], [0]]))
+
+
+@one_dtype_per_kernel(torch.float16)
+@pytest.mark.parametrize("queries", [1, 70])
+@pytest.mark.parametrize("entries", [None, [2, 0, 1]])
+def test_memory_before_the_left_padding_is_never_read(target, dtype, queries, entries):
+    starts, lengths = [5, 0, 131], [290, 80, 215]
+    q, cache = (
+        target.randn(3, queries, 4, 16, dtype=dtype),
+        target.randn(2, 3, 301, 2, 16, dtype=dtype),
+    )
+    rows = [*zip(entries or range(3), starts, lengths, strict=True)]
+    for entry, start, length in rows:
+        cache[:, entry, :start] = cache[:, entry, length:] = math.nan
+    where = {"cache_seqlens": lengths, "cache_leftpad": starts, "cache_batch_idx": entries}
+    where = {name: x and target.tensor(x, torch.int32) for name, x in where.items()}
+
+    def expected(q, k, v):
+        return torch.stack(
+            [
+                one_sequence(own, k[entry, start:end], v[entry, start:end], causal=True)
+                for own, (entry, start, end) in zip(q, rows, strict=True)
+            ]
+        )
+
+    ours = partial(flash_attn_with_kvcache, causal=True, **where)
+    assert_passed(measure_inference_errors(ours, expected, [q, *cache]))

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import attnhead_ext as ah
-from attnhead_ext.functional import _score_mod
+from attnhead_ext.functional import _score_blocks
 from mask_functions import MASKS, mask_functions, written_out
 from targets import LargestTensor, assert_accurate, each_dtype
 
@@ -35,8 +35,8 @@ def relative(table):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(_score_mod, "_SCORES_PER_BLOCK", {"cpu": 9000, "cuda": 9000})
-    monkeypatch.setattr(_score_mod, "_FEWEST_ROWS", 50)
+    monkeypatch.setattr(_score_blocks, "_SCORES_PER_BLOCK", {"cpu": 9000, "cuda": 9000})
+    monkeypatch.setattr(_score_blocks, "_FEWEST_ROWS", 50)
 
 
 @each_dtype([torch.bfloat16, torch.float32])
@@ -170,6 +170,108 @@ def test_a_number_that_has_changed_by_backward_is_refused(gains):
         outs.append(ah.flex_attention(q, q, q, lambda score, *_: score * gain))  # noqa: B023
     with pytest.raises(RuntimeError, match="reads a loop's variable"):
         sum(outs).sum().backward()
+
+
+class Reversed(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward, setup_context = staticmethod(lambda x: x.clone()), staticmethod(lambda *_: None)
+    backward = staticmethod(lambda _, grad: -grad)
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        lambda flag, s, i, j: s * (i if flag else j),
+        lambda flag, s, i, j: (s * i, s * j)[flag],
+        lambda flag, s, i, j: s * torch.div(i - j, 2, rounding_mode="floor" if flag else "trunc"),
+        lambda flag, s, i, j: s.to(torch.half if flag else torch.bfloat16),
+        lambda flag, s, i, j: s * torch.tensor(numpy.array([1.0, flag]))[i % 2],
+        lambda flag, s, i, j: Reversed.apply(s) if flag else s.clone(),
+    ],
+)
+def test_any_other_change_by_backward_is_refused(choice):
+    q, outs = torch.randn(1, 1, 4, 2, requires_grad=True), []
+    for flag in (False, True):
+        outs.append(ah.flex_attention(q, q, q, lambda s, b, h, i, j: choice(flag, s, i, j)))  # noqa: B023
+    outs[1].sum().backward()
+    with pytest.raises(RuntimeError, match="reads a loop's variable"):
+        outs[0].sum().backward()
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize(
+    "shows",
+    [
+        lambda b, h, i, j: i > j + 20,
+        lambda b, h, i, j: (i > j + 20 + h) & (b == 1),
+        lambda b, h, i, j: (i > j + 20) & (h == 2),
+        lambda b, h, i, j: (i > j + 20) & (b + h == 3),
+    ],
+)
+@pytest.mark.parametrize("tokens", [30, 150])
+def test_a_function_is_asked_only_about_visible_pairs(shows, tokens):
+    """A lookup at any other is out of range, and the logarithm there is NaN."""
+    sizes = (2, 3, tokens, tokens)
+    shown = written_out(shows, sizes)
+    table = torch.zeros(1)
+
+    def ours(q, gain):
+        def score_mod(s, b, h, i, j):
+            return s - gain[h] * torch.log(i - j) + table[9 * (~shown[b, h, i, j]).long()]
+
+        return ah.flex_attention(
+            q, q, q, score_mod, ah.sparse_mask(shows, tokens, tokens, batch=2, heads=3)
+        )
+
+    def expected(q, gain):
+        return exact(
+            q, q, q, lambda s, b, h, i, j: s - gain[h] * torch.log((i - j).clamp(min=1)), shown
+        )
+
+    assert_accurate(ours, expected, [torch.randn(2, 3, tokens, 4), torch.randn(3)])
+
+
+def test_a_mask_that_hides_everything_never_asks():
+    q, mask = torch.ones(1, 1, 5, 4), ah.sparse_mask(lambda b, h, i, j: i < 0, 5, 5)
+    assert not ah.flex_attention(q, q, q, lambda *_: 1 / 0, mask).any()
+
+
+def test_index_arithmetic_does_not_wrap():
+    q, k, v = torch.zeros(1, 1, 1, 1), torch.zeros(1, 1, 70_000, 1), torch.arange(70_000.0)
+    out = ah.flex_attention(q, k, v.view_as(k), lambda s, b, h, i, j: s - (i - j) ** 2 * 100)
+    assert out.item() < 1e-6
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3), (1, 0, 2, 3)])
+@pytest.mark.parametrize("score_mod", [None, capped])
+def test_the_output_lies_as_the_query_does(order, score_mod):
+    q, v = torch.empty_permuted((2, 3, 5, 16), order).normal_(), torch.randn(2, 3, 5, 32)
+    expected = torchs.flex_attention(q, q, v, score_mod)
+    assert_close(ah.flex_attention(q, q, v, score_mod), expected, check_stride=True)
+
+
+def test_a_captured_parameter_that_is_unused_gets_no_gradient():
+    q, used, unused = (
+        torch.randn(1, 2, 5, 4),
+        torch.ones(2, requires_grad=True),
+        torch.ones(2, requires_grad=True),
+    )
+    ah.flex_attention(q, q, q, lambda s, b, h, i, j: (s * used[h], unused[h])[0]).sum().backward()
+    assert used.grad.any()
+    assert unused.grad is None
+
+
+def test_a_block_mask_for_the_kv_heads():
+    counts = torch.tensor([[[1], [2]]], dtype=torch.int32)
+    indices = torch.tensor([[[[1, 0]], [[0, 1]]]], dtype=torch.int32)
+    mask = torchs.BlockMask.from_kv_blocks(
+        counts, indices, None, None, 128, lambda b, h, i, j: j % 4 != h
+    )
+    q, k = torch.randn(1, 4, 128, 16), torch.randn(1, 2, 256, 16)
+    shown = written_out(lambda b, h, i, j: (j % 4 != h) & ((h >= 2) | (j >= 128)), (1, 4, 128, 256))
+    assert_close(
+        ah.flex_attention(q, k, k, None, mask, enable_gqa=True), exact(q, k, k, None, shown)
+    )
 
 
 @pytest.mark.usefixtures("small_blocks")

@@ -131,3 +131,23 @@ def test_an_attached_model_takes_it_as_the_dense_one():
             found.append((model(x), recording.pattern("0.1"), recording.summary().entropy + 0))
         assert heads.kinds == ["decoder"]
     assert_close(*found)
+
+
+@pytest.mark.parametrize(("size", "place"), [("batch", 0), ("heads", 1)])
+def test_a_size_that_the_function_reads_must_be_given(size, place):
+    def shows(*at):
+        return at[3] > at[place]
+
+    q, one = torch.randn(2, 2, 5, 4), torch.randn(1, 1, 5, 4)
+    left_out = copy.deepcopy(ah.sparse_mask(shows, 5, 5).to("cpu"))
+    for attend in (ah.attention, lambda q, k, v, mask: ah.flex_attention(q, k, v, None, mask)):
+        with pytest.raises(
+            ValueError, match=f"reads {size[0]}, but sparse_mask was given no {size}="
+        ):
+            attend(q, q, q, left_out)
+    first = torch.arange(5) > 0
+    torch.testing.assert_close(
+        ah.attention(one, one, one, left_out), ah.attention(one, one, one, first)
+    )
+    shared = ah.sparse_mask(shows, 5, 5, **{size: 1})
+    torch.testing.assert_close(ah.attention(q, q, q, shared), ah.attention(q, q, q, first))

@@ -1,6 +1,7 @@
 """What the page is told of a reading, as JSON."""
 
 import base64
+import re
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,8 @@ _MEANINGS = {
 def title_of(attached: Attached) -> str:
     """A folder's own name, since its path is nobody else's business."""
     name = getattr(attached.model, "name_or_path", "")
-    return Path(name).resolve().name if name and Path(name).exists() else name or attached.family
+    is_on_hub = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) and not Path(name).exists()
+    return name if is_on_hub else Path(name).resolve().name if name else attached.family
 
 
 def scores_on_input(reading: Reading) -> Scores:
@@ -60,7 +62,6 @@ def describe(reading: Reading, document: Document, scores: Scores) -> dict[str, 
         )
     return {
         "title": title_of(reading.attached),
-        "notice": document.notice,
         "sides": [side.as_json() for side in reading.sides],
         "layers": layers,
         "recipe": scores.recipe["description"],

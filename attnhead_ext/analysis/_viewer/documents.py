@@ -32,34 +32,31 @@ class Side(NamedTuple):
 class Document(NamedTuple):
     inputs: dict[str, Tensor]
     sides: list[Side]  # an encoder-decoder has two
-    notice: str = ""
 
 
-def of_text(
-    attached: Attached, tokenizer: Any, text: str, target: str | None = None, may_cut: bool = False
-) -> Document:
+def of_text(attached: Attached, tokenizer: Any, text: str, target: str | None = None) -> Document:
     """`target` is a decoder's text. The default is what the model itself writes."""
     model, limit = attached.model, text_model(attached, "view").most_tokens
     if limit == UNLIMITED:  # as with relative positions
         limit = tokenizer.model_max_length
     limit = min(limit, _MOST_TOKENS)
-    ids, side, notice = _tokenized("the text", tokenizer, text, limit, may_cut)
+    ids, side = _tokenized("the text", tokenizer, text, limit)
     inputs = {"input_ids": torch.tensor([ids], device=device_of(model))}
     if not (has_transformers_interface(model) and model.config.is_encoder_decoder):
         if target is not None:
             raise ValueError(
                 f"a target needs an encoder-decoder, and this is a {attached.family} model"
             )
-        return Document(inputs, [side], notice)
+        return Document(inputs, [side])
     decoded = target or _written(attached, tokenizer, inputs, limit).strip() or text
-    ids, second, _ = _tokenized("the target", tokenizer, decoded, limit, may_cut)
+    ids, second = _tokenized("the target", tokenizer, decoded, limit)
     # A decoder reads its start token, and not its last, so its prediction is of what follows.
     start = model.config.decoder_start_token_id
     count = len(ids) - (len(ids) - 1 in second.added)
     labels = [tokenizer.convert_ids_to_tokens(start), *second.labels[:count]]
     added = [0, *(at + 1 for at in second.added if at < count)]
     inputs["decoder_input_ids"] = inputs["input_ids"].new_tensor([[start, *ids[:count]]])
-    return Document(inputs, [side, Side(labels, added, target or "")], notice)
+    return Document(inputs, [side, Side(labels, added, target or "")])
 
 
 def _written(attached: Attached, tokenizer: Any, inputs: dict[str, Tensor], limit: int) -> str:
@@ -108,25 +105,20 @@ def with_leading_tokens(side: Side, count: int) -> Side:
     return side._replace(labels=labels + side.labels, added=[*range(extra)])
 
 
-def _tokenized(
-    name: str, tokenizer: Any, text: str, limit: int, may_cut: bool
-) -> tuple[list[int], Side, str]:
+def _tokenized(name: str, tokenizer: Any, text: str, limit: int) -> tuple[list[int], Side]:
     if not isinstance(text, str):
         raise TypeError(f"{name} is a {type(text).__name__}, and must be a string")
     if not text.strip():
         raise ValueError(f"{name} is empty")
-    if len(text) > _MOST_CHARACTERS_PER_TOKEN * limit and not may_cut:
+    if len(text) > _MOST_CHARACTERS_PER_TOKEN * limit:
         raise ValueError(
             f"{name} has {len(text):,} characters, and the model takes {limit:,} tokens"
         )
     text.encode()  # which refuses a lone surrogate more clearly than a tokenizer does
     options = {"return_offsets_mapping": tokenizer.is_fast, "return_special_tokens_mask": True}
-    found, notice = tokenizer(text, verbose=False, **options), ""
+    found = tokenizer(text, verbose=False, **options)
     if (count := len(found.input_ids)) > limit:
-        if not may_cut:
-            raise ValueError(f"{name} has {count:,} tokens, and the model takes {limit:,}")
-        found = tokenizer(text, truncation=True, max_length=limit, **options)
-        notice = f"The text has {count:,} tokens. The model takes {limit:,}, and read only those."
+        raise ValueError(f"{name} has {count:,} tokens, and the model takes {limit:,}")
     added = [at for at, is_added in enumerate(found.special_tokens_mask) if is_added]
     labels = tokenizer.convert_ids_to_tokens(found.input_ids)
     if tokenizer.is_fast:
@@ -134,12 +126,11 @@ def _tokenized(
         # first has it. What no token covers, such as a space, goes with the next.
         typed, done = [at for at in range(len(labels)) if at not in added], 0
         for at in typed:
-            is_last = at == typed[-1] and not notice
-            end = len(text) if is_last else max(found.offset_mapping[at][1], done)
+            end = len(text) if at == typed[-1] else max(found.offset_mapping[at][1], done)
             labels[at], done = text[done:end], end
     if not labels:
         raise ValueError(f"{name} has no tokens")
-    return found.input_ids, Side(labels, added, text), notice
+    return found.input_ids, Side(labels, added, text)
 
 
 def _data_url(image: Tensor) -> str:

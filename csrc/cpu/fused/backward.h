@@ -51,6 +51,7 @@ class BackwardWorker {
   }
 
   void run_query_tile(const Head<A>& head, const Place& place) {
+    end_if_stopped();
     const Range queries = place.rows;
     scores_.load_queries(head, place, grad_q_t_, keys_ahead_);
     const Tile<A> q = load_operand(place.per_query(p_.q), q_, p_.scale);

@@ -102,6 +102,7 @@ class StatisticsWorker {
     const Tile<A> per_key = per_key_.tile(1, keeps_weights_ ? sequence.keys() : 0);
     per_key.fill(0);
     for (int panel = split; panel < ceil_div(sequence.queries(), kPanel<A>); panel += p_.splits) {
+      end_if_stopped();
       run_panel(sequence, head_index, head, tile_at(panel, kPanel<A>, sequence.queries()));
     }
     if (!keeps_weights_) return;

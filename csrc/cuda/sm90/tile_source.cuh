@@ -52,7 +52,8 @@ struct TileSource {
   __device__ __forceinline__ unsigned load_values(Tile& tile, const KvTensor& v, const Rows& rows,
                                                   int first, ptx::Mbarrier& done) const {
     if (!v.pages.table.present()) return load_clean(tile, v, rows, first, done);
-    if (first + Tile::kRows <= rows.range.end) return load_pages(tile, v.pages, rows, first, done);
+    if (first + Tile::kRows <= rows.range.size())
+      return load_pages(tile, v.pages, rows, first, done);
     ATTNHEAD_ROLLED
     for (int row = 0; row < Tile::kRows; row += kPageStep) {
       const KvRun run = KvPages(v, rows).run({first + row, first + row + kPageStep});
@@ -82,8 +83,8 @@ struct TileSource {
                                                  int first, ptx::Mbarrier& done) const {
     static_assert(Tile::kRows <= kWarpSize * kPageStep && kPageStep % 8 == 0, "whole swizzles");
     const int own = first + ptx::fresh_thread_index() % kWarpSize * kPageStep;
-    unsigned entry = smaller(own, smaller(first + Tile::kRows, rows.range.end) - 1) & -kPageStep;
-    const int slot = take_digit(entry, pages.size);
+    unsigned entry = smaller(own, smaller(first + Tile::kRows, rows.range.size()) - 1) & -kPageStep;
+    const int slot = rows.range.begin + take_digit(entry, pages.size);
     const int page =
         clamp(pages.table.matrix(rows.batch, rows.head).integer(entry), 0, pages.count - 1);
     ATTNHEAD_ROLLED

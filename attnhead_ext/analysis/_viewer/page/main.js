@@ -15,7 +15,7 @@ let [state, textPanel, headMap] = [storedState(), null, null];
 let loading = 0;
 
 function setStatus(text) {
-  byId("status").textContent = text || source.data.notice;
+  byId("status").textContent = text;
 }
 
 // Each panel has one question under way. Of those that come meanwhile, only the last is asked.
