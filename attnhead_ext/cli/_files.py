@@ -10,7 +10,7 @@ from typing import Any
 
 from attnhead_ext._extras import require
 
-_SEPARATORS = {".csv": ",;\t", ".tsv": "\t"}  # spreadsheets in many countries save with semicolons
+_TABLES, _SEPARATORS = (".csv", ".tsv"), ",;|\t"  # in many countries, a CSV has semicolons
 _NO_SEPARATOR = "\x1f"  # for one column, whose commas are then text
 _MOST_LINES_ABOVE = 20  # a header
 _JSON = (".jsonl", ".ndjson", ".json")
@@ -42,7 +42,7 @@ def read_file(file: Path, names: set[str]) -> Any:
         raise ValueError("it is empty")
     if suffix in _JSON:
         return _json_objects(content)
-    return _table(content, _SEPARATORS[suffix], names) if suffix in _SEPARATORS else content
+    return _table(content, names) if suffix in _TABLES else content
 
 
 def _numbered(rows: Any, first: int) -> Any:
@@ -97,20 +97,15 @@ def _below_header(cells: Any, header: int, titles: int) -> Any:
     return _numbered(rows, header + 2)
 
 
-def _table(content: str, separators: str, names: set[str]) -> Any:
+def _table(content: str, names: set[str]) -> Any:
     """Every cell as text."""
     import pandas
 
-    if stated := re.match(
-        r'"?sep=(.)"?[,;]*\n', content
-    ):  # a line for Excel, which it does not show
-        content, separators = content[stated.end() :], stated[1]
-    lines = content.split("\n", _MOST_LINES_ABOVE)
-    at, titles = _header_row(
-        (re.split(f"[{re.escape(separators)}]", x) for x in lines[:_MOST_LINES_ABOVE]), names
-    )
+    lines = re.sub(r'\A"?sep=.*', "", content).split("\n")  # that line is a hint for Excel
+    top = (re.split(f"[{_SEPARATORS}]", line) for line in lines[:_MOST_LINES_ABOVE])
+    at, titles = _header_row(top, names)
     content, header = "\n".join(lines[at:]), lines[at]
-    separator = max(separators, key=header.count)
+    separator = "\t" if "\t" in header else max(_SEPARATORS, key=header.count)
     options = {
         "sep": separator if separator in header else _NO_SEPARATOR,
         "header": None,

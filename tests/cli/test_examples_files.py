@@ -27,6 +27,7 @@ def read(folder, name, content, text_columns=None, label_column=None, classes=CL
             '\ufeffLabel; Review ;\r\n1;"""Fog"", again";\r\n;;\r\n0.0;NA;\r\n1;007;\r\n\r\n',
         ),
         ("a.csv", '\n,id,text,label\n0,a,"""Fog"", again",positive\n1,b,NA,negative\n2,c,007, 1\n'),
+        ("a.tsv", 'text;label\n"""Fog"", again";1\nNA;0\n007;1'),
         ("a.csv.gz", gzip.compress(b'text,label\n"""Fog"", again",True\nNA,false\n007,TRUE')),
         ("a.tsv", 'sentence\tlabel\n"Fog", again\t1\nNA\t0\n007\t1\n'),
         ("a.tsv", 'sentence\tlabel\n"""Fog"", again"\t1\nNA\t0\n007\t1\n'),

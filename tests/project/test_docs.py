@@ -9,7 +9,7 @@ import signatures
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLE = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)  # and its output
 NUMBER = re.compile(r"-?\d+\.\d*")
-MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+MANUAL = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PAGES = [page for page in MANUAL if EXAMPLE.search(page.read_text())]
 
 
