@@ -24,8 +24,7 @@ __device__ __forceinline__ void write_terms(const AttentionBackwardParams& p, co
   const float sum = state.at<float>(query, 1);
   const float grad_lse = p.grad_lse.present() ? block.of(p.grad_lse).at<float>(query, 0) : 0;
   block.of(p.workspace.row_terms).at<RowTerms>(query, 0) = {
-      state.at<float>(query, 0), softmax_normalizer(sum), row_delta(dot, grad_lse, sum),
-      log2f(sum)};
+      state.at<float>(query, 0), softmax_normalizer(sum), row_delta(dot, grad_lse, sum), 0};
 }
 
 template <typename T>

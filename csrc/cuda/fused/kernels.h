@@ -14,8 +14,7 @@ enum class SumsLayout {
 
 // What turns a row's scores into P and dS. All zero for the rows that pad a tile.
 struct alignas(16) RowTerms {
-  float shift, normalizer, delta;
-  float log_sum;  // in base 2
+  float shift, normalizer, delta, unused;
 };
 
 // The small kernels before and after a backward kernel.
