@@ -9,7 +9,7 @@ from attnhead_ext.analysis._inputs import IGNORED
 from attnhead_ext.analysis._losses import example_losses, predicts_next_token
 from attnhead_ext.analysis._names import parse_name
 from attnhead_ext.analysis._pruning.cutting import EmptyProjection, require_our_back_end
-from attnhead_ext.analysis._pruning.saving import require_unused
+from attnhead_ext.analysis._pruning.folders import require_unused
 from attnhead_ext.analysis._scan import repeated_tokens
 from attnhead_ext.analysis._tables import json_rows
 from attnhead_ext.analysis._text import most_tokens, own_tokenizer, text_model

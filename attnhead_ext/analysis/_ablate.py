@@ -8,15 +8,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import pad
 
 from attnhead_ext.analysis._inputs import Inputs, arguments_for
 from attnhead_ext.analysis._model import Attached
 from attnhead_ext.analysis._names import Names
 from attnhead_ext.analysis._positions import Chooser, Positions, tokens_at
-from attnhead_ext.analysis._runs import Caller, Run, Visit
-from attnhead_ext.hf import is_prefilling_in_chunks
+from attnhead_ext.analysis._runs import Run, Visit
 from attnhead_ext.hooks import Call, Edit, Queries, sites
 
 _MODES = ("zero", "mean", "patch")
@@ -41,15 +39,14 @@ class Ablation:
     ) -> None:
         if mode not in _MODES:
             raise ValueError(f"mode is {mode!r}, and must be one of {', '.join(_MODES)}")
-        if mode == "patch" and source is None:
-            raise ValueError("mode 'patch' needs a source: the input to take the values from")
+        if mode != "zero" and source is None:
+            raise ValueError(f"mode {mode!r} needs a source: the input to take the values from")
         if mode == "zero" and source is not None:
             raise ValueError("mode 'zero' takes no source")
         self._chosen, self._mode = attached.by_layer(names), mode
         self._site, self._chooser = sites.checked_site(site), Chooser(positions)
         self._has_source, self._has_run = source is not None, [False] * len(attached.sites)
         self._sources: dict[int, list[_Stored]] = {index: [] for index in self._chosen}  # by depth
-        self._prompts: dict[tuple[Caller, int, int], _Stored] = {}  # by layer and depth too
         self._heads = [layer.heads for layer in attached.layers]
         if source is not None:
             attached.observe(arguments_for(attached.model, source), self._store_source)
@@ -76,12 +73,9 @@ class Ablation:
         return partial(_replaced, self._site, self._chosen[visit.number], tokens, new)
 
     def _replacement(self, visit: Visit, out: Tensor, tokens: Tensor | None) -> Tensor:
-        if not self._has_source:
-            stored = self._mean_of_prompt(visit, out)
-        else:
-            if visit.depth >= len(self._sources[visit.number]):
-                self._require_as_many_calls(visit.run)
-            stored = self._sources[visit.number][visit.depth]
+        if visit.depth >= len(self._sources[visit.number]):
+            self._require_as_many_calls(visit.run)
+        stored = self._sources[visit.number][visit.depth]
         if stored.values.ndim == 2:
             return stored.values
         own = tokens_at(visit, self._site)
@@ -90,26 +84,6 @@ class Ablation:
         else:
             values = _at_chosen_positions(stored, own, own.real if tokens is None else tokens)
         return _over_keys_of(visit, values, tokens) if self._site == "pattern" else values
-
-    def _mean_of_prompt(self, visit: Visit, out: Tensor) -> _Stored:
-        """Generation keeps it for the tokens that follow."""
-        key, first = (visit.run.caller, visit.number, visit.depth), visit.queries().first
-        stored = self._prompts.get(key)
-        goes_on = stored is not None and not isinstance(first, Tensor) and first > stored.first
-        if out.shape[1] > 1 and (
-            goes_on or (not is_dynamo_compiling() and is_prefilling_in_chunks())
-        ):
-            raise NotImplementedError(
-                "this input comes in chunks, so its mean is not known in time. Give ablate a source"
-            )
-        if stored is not None and isinstance(first, Tensor):
-            # In place, where a captured graph finds it, whichever mode made the tensor.
-            with torch.inference_mode():
-                stored.values.copy_(self._values(visit, out).where(first == 0, stored.values))
-        elif stored is None or not goes_on:
-            start = 0 if isinstance(first, Tensor) else first
-            stored = self._prompts[key] = _Stored(self._values(visit, out), start)
-        return stored
 
     def _store_source(self, visit: Visit, out: Tensor) -> None:
         if visit.number in self._chosen:

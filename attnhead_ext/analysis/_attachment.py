@@ -17,8 +17,20 @@ from attnhead_ext.analysis._pruning.restoring import prune_to_match
 from attnhead_ext.hooks import Layer, TokenUse
 
 
+class _Example(Arguments):
+    """It may be a user's private data, so copies of the model keep it, and pickles do not."""
+
+    def __deepcopy__(self, _: object) -> "_Example":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
 class Attachment:
     """One view: of a whole model, or of a part of one."""
+
+    _has_run_example = False
 
     def __init__(self, model: nn.Module) -> None:
         self.model: Any = model
@@ -49,7 +61,11 @@ class Attachment:
             models.switch()
             discovery = None if arguments is None else _finding.run_example(model, arguments)
             new = {} if discovery is None else discovery.layers
-            if example is None and self.example is None and not hf.is_transformers_model(model):
+            if (
+                example is None
+                and not self._has_run_example
+                and not hf.is_transformers_model(model)
+            ):
                 new = _finding.known_modules(model)
             sites = _finding.sites_of(model, models, new)
             if not sites:
@@ -62,9 +78,8 @@ class Attachment:
         self.models = models
         self._remember(backends)
         if arguments is not None and discovery is not None:
-            self.example = arguments._replace(labels=None).with_tensors(
-                lambda x: x.detach().clone()
-            )
+            copied = arguments._replace(labels=None).with_tensors(lambda x: x.detach().clone())
+            self.example, self._has_run_example = _Example(*copied), True
             self.token_use = discovery.tokens
             inner = {x for part in models.outermost for x in part.parameters()}
             self.may_run_inner_model = not inner.isdisjoint(discovery.token_tables)
@@ -113,6 +128,8 @@ class Attachment:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if (example := state.get("example")) is not None:  # as 909defe stored it
+            self.example, self._has_run_example = _Example(*example), True
         for site in () if state.get("is_detached") else state.get("sites", ()):
             site.layer.views.add(self)
 

@@ -1,6 +1,7 @@
 """What each head adds directly to a logit, with the norms' scales held fixed."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -77,15 +78,20 @@ class _OneRun:
         return centred(norm, direction.to(scale) * gain(norm).to(scale), -1) * scale
 
     def _hooked(self) -> ExitStack:
-        model, stack = self._attached.model, ExitStack()
-        for norm in self._norms:
-            stack.enter_context(norm.register_forward_pre_hook(self._note_scale))
-        stack.enter_context(self._norms[-1].register_forward_hook(self._cut_graph))
-        if (head := model.get_output_embeddings()) is not None:
+        model, stack, thread = self._attached.model, ExitStack(), threading.get_ident()
+
+        def add(register: Callable[..., Any], hook: Callable[..., Any]) -> None:
+            """Other threads may be running the model."""
             stack.enter_context(
-                head.register_forward_pre_hook(lambda _, x: self._at_last_tokens(x[0]))
+                register(lambda *x: hook(*x) if threading.get_ident() == thread else None)
             )
-            stack.enter_context(head.register_forward_hook(self._note_logits))
+
+        for norm in self._norms:
+            add(norm.register_forward_pre_hook, self._note_scale)
+        add(self._norms[-1].register_forward_hook, self._cut_graph)
+        if (head := model.get_output_embeddings()) is not None:
+            add(head.register_forward_pre_hook, lambda _, x: self._at_last_tokens(x[0]))
+            add(head.register_forward_hook, self._note_logits)
         return stack
 
     def _note_out(self, visit: Visit, out: Tensor) -> None:

@@ -14,6 +14,7 @@ from attnhead_ext.hooks import Call, Edit, sites
 from attnhead_ext.spec import checked_count
 
 METHODS, STEPS = ("gradient", "integrated"), 8
+_MOST_STEPS = 1024
 
 
 def points_of(method: str, steps: int | None, methods: tuple[str, ...]) -> list[float]:
@@ -25,6 +26,8 @@ def points_of(method: str, steps: int | None, methods: tuple[str, ...]) -> list[
             raise ValueError("steps goes with method 'integrated'")
         return [0]
     steps = checked_count("steps", STEPS if steps is None else steps, least=1)
+    if steps > _MOST_STEPS:
+        raise ValueError(f"steps must be at most {_MOST_STEPS:,}: each runs the model once more")
     return [(step + 0.5) / steps for step in range(steps)]
 
 

@@ -25,6 +25,7 @@ from attnhead_ext.analysis._model import Attached
 from attnhead_ext.analysis._names import Names
 from attnhead_ext.analysis._positions import Positions
 from attnhead_ext.analysis._pruning import loading, prune, saving, weakest
+from attnhead_ext.analysis._pruning.folders import Folder
 from attnhead_ext.analysis._record import Recording
 from attnhead_ext.analysis._runs import is_users
 from attnhead_ext.analysis._tables import HeadTable, Scores
@@ -56,7 +57,7 @@ def attach(model: nn.Module, example: Inputs | None = None) -> "Heads":
     return heads
 
 
-def load(folder: saving.Folder, **options: Any) -> Any:
+def load(folder: Folder, **options: Any) -> Any:
     """A transformers model, pruned or not: attached, in its class and dtype, and in eval mode.
 
     Args:
@@ -145,8 +146,8 @@ class Heads:
         """Replaces these heads' outputs, or another site of theirs, inside a `with` block.
 
         Args:
-            mode: "zero"; "mean" for their mean over the tokens of `source`, or else of each input;
-                or "patch" for their values on `source`, token by token.
+            mode: "zero"; "mean" for their mean over the tokens of `source`; or "patch" for their
+                values on `source`, token by token.
             source: an input for the model, as a tensor, a tuple or a dict.
             site: "q", "k", "v", "pattern" or "out".
             positions: a list or a slice of indices among each example's real tokens, or a boolean
@@ -245,7 +246,7 @@ class Heads:
         """Removes these heads' weights. The parameters are new, so make any optimizer again."""
         prune.prune(self._attached, names)
 
-    def save(self, folder: saving.Folder, *, tokenizer: Any = None, portable: bool = False) -> None:
+    def save(self, folder: Folder, *, tokenizer: Any = None, portable: bool = False) -> None:
         """Writes a transformers model, for `load`, into a new or an empty folder.
 
         Args:

@@ -1,13 +1,20 @@
 """The statistics of one call, by the positions of its tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from attnhead_ext.autograd import statistics
-from attnhead_ext.hooks import Call, Queries
-from attnhead_ext.spec import KEY_STATISTICS, HeadStats, map_stats
+from attnhead_ext.hooks import Call, Queries, sites
+from attnhead_ext.spec import (
+    KEY_STATISTICS,
+    HeadStats,
+    arithmetic_dtype,
+    map_stats,
+    stats_by_name,
+    stats_from,
+)
 
 
 def measure(
@@ -29,8 +36,34 @@ def measure(
     counts_keys = any(name in wanted for name in KEY_STATISTICS)
     counted = per_head(queries.real[:, None]) if counts_keys else None
     found = statistics(problem, wanted, keys, counted)
+    if isinstance(call, sites.EditedCall) and call.patterns:
+        found = _with_replaced_patterns(found, call.patterns, keys, queries.real)
     if problem.q.ndim == 3:
         found = map_stats(lambda x: x.unflatten(1, (batch, -1)).transpose(0, 1), found)
     if found.argmax is None:
         return found
     return found._replace(argmax=torch.where(found.argmax < 0, -1, found.argmax + origin))
+
+
+def _with_replaced_patterns(
+    found: HeadStats, patterns: Mapping[int, Tensor], targets: Tensor | None, real: Tensor
+) -> HeadStats:
+    """The kernel has measured the scores, which only `max_logit` is still of."""
+    by_name = {name: x.clone() for name, x in stats_by_name(found).items() if x is not None}
+    for head, pattern in patterns.items():
+        weights = pattern.detach().to(arithmetic_dtype(pattern.dtype))
+        of_real, (largest, place) = weights.where(real[..., None], 0), weights.max(-1)
+        own = {
+            "entropy": torch.special.entr(weights).sum(-1),
+            "argmax": place.where(largest > 0, -1),
+            "key_mass": of_real.sum(1),
+            "key_max": of_real.amax(1),
+        }
+        if targets is not None:
+            is_target = targets[:, head, :, None] == torch.arange(
+                weights.shape[2], device=weights.device
+            )
+            own["target_mass"] = weights.where(is_target, 0).sum(-1)
+        for name in own.keys() & by_name.keys():
+            by_name[name][:, head] = own[name]
+    return stats_from(by_name)

@@ -34,7 +34,7 @@ class Rerunner:
     def __init__(self, comparison: Comparison) -> None:
         self._comparison, self._arguments = comparison, comparison.arguments
         self._attached, self._model = comparison.attached, comparison.attached.model
-        self._blocks = self._attached.block_modules()
+        self._blocks = [] if _has_users_hooks(self._model) else self._attached.block_modules()
         self.most_copies, self._first_token = 1, 0
         self._noted: dict[nn.Module, Any] = {}  # each block's input; the others' outputs
         self._rooms: dict[nn.Module, Tensor] = {}  # for those outputs, in each run
@@ -64,7 +64,7 @@ class Rerunner:
             most = min(_MOST_RUNNING // running, _MOST_TOKENS // tokens) // batch
             self.most_copies = max(1, min(most, _MOST_OUTPUTS // size))
         self._batch, self._tokens = batch, tokens
-        # The user's own hooks may count on the input's shape, so see that nothing changes.
+        # Changed code may count on the input's shape, so see that the outputs stay.
         with suppress(RuntimeError, IndexError, ValueError):
             self._fill_prefix()
             found = self.run(0, min(2, self.most_copies))[-1]
@@ -172,6 +172,16 @@ class Rerunner:
             yield self._blocks[first_layer], resume
         if first:
             yield from zip(self._last_parts(), (of_base, of_head), strict=False)
+
+
+def _has_users_hooks(model: nn.Module) -> bool:
+    """One may keep state for the metric, or act on one position, and so must see whole runs."""
+    replaced = (vars(module)["forward"] for module in model.modules() if "forward" in vars(module))
+    libraries = {
+        (getattr(getattr(x, "func", x), "__module__", None) or "").partition(".")[0]
+        for x in (*torch_internals.forward_hooks(model), *replaced)
+    }
+    return not libraries <= {"attnhead_ext", "transformers", "accelerate"}
 
 
 @contextmanager

@@ -41,7 +41,8 @@ def text_model(attached: Attached, task: str) -> TextModel:
         return _LikeExample(attached, attached.example, attached.token_use)
     raise NotImplementedError(
         f"{task} needs a model that reads tokens, and attach has not seen this {attached.family} "
-        "look an example's tokens up in an embedding"
+        "look an example's tokens up in an embedding. A pickle keeps no example, so after "
+        "opening one call attach(model, example) again"
     )
 
 

@@ -1,11 +1,14 @@
-"""Every private name of torch that attnhead_ext uses. Any release of torch may move one."""
+"""Every private name of torch that attnhead_ext uses. Any release of torch may move one.
+
+One that has moved raises when it is used, and so breaks only the features that need it.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pkgutil import resolve_name
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +18,33 @@ from torch.autograd import forward_ad
 def _find(name: str) -> Any:
     try:
         return resolve_name(name)
-    except (ImportError, AttributeError) as error:
+    except (ImportError, AttributeError):
+        return _stand_in_for(name)
+
+
+def _stand_in_for(name: str) -> type:
+    """A class, since some of these are derived from. Calling it, or its `apply`, raises."""
+
+    def refuse(*_: Any, **__: Any) -> NoReturn:
         raise ImportError(
-            f"attnhead_ext needs {name}, which torch {torch.__version__} has moved. "
-            "Update attnhead_ext, or install an earlier torch"
-        ) from error
+            f"this feature of attnhead_ext needs {name}, which torch {torch.__version__} has "
+            "moved. Update attnhead_ext, or install an earlier torch"
+        )
+
+    return type(name, (_Moved,), {"__new__": refuse, "apply": refuse})
+
+
+class _Moved:
+    pass
+
+
+def _has_moved(found: Any) -> bool:
+    return isinstance(found, type) and _Moved in found.__bases__
+
+
+def _required(found: Any) -> Any:
+    """For a name that is compared with, and not called."""
+    return found() if _has_moved(found) else found
 
 
 _keys_of_thread = _find("torch._C._dispatch_tls_local_include_set")
@@ -29,12 +54,14 @@ _BelowAutograd = _find("torch._C._AutoDispatchBelowAutograd")
 _is_forward_mode_on = _find("torch.autograd.forward_ad._is_fwd_grad_enabled")
 _set_forward_mode = _find("torch.autograd.forward_ad._set_fwd_grad_enabled")
 _saved_tensor_hooks = _find("torch._C._autograd._top_saved_tensors_default_hooks")
-_MODULE_CALL = _find("torch.nn.Module._call_impl").__code__
+_module_call = _find("torch.nn.Module._call_impl")
 _CheckpointFrame = _find("torch.utils.checkpoint._CheckpointFrame")
 _is_fx_tracing = _find("torch.fx._symbolic_trace.is_fx_symbolic_tracing")
-_find("torch.autograd.forward_ad._current_level")
-_find("torch.nn.Module._save_to_state_dict")
-_find("torch.nn.Module._load_from_state_dict")
+_state_methods = (
+    _find("torch.nn.Module._save_to_state_dict"),
+    _find("torch.nn.Module._load_from_state_dict"),
+)
+_disable_dynamo = _find("torch._disable_dynamo")
 
 is_any_autocast_on = _find("torch._C._is_any_autocast_enabled")
 is_inside_torch_func = _find("torch._C._are_functorch_transforms_active")
@@ -47,8 +74,6 @@ no_subclass_handler = _find("torch._C._disabled_torch_function_impl")
 map_only = _find("torch.utils._pytree.tree_map_only")
 leaves = _find("torch.utils._pytree.tree_leaves")
 _register_pytree_node = _find("torch.utils._pytree.register_pytree_node")
-# torch.compiler.disable, but without the seconds that importing the compiler takes.
-not_compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = _find("torch._disable_dynamo")
 backward_pass = _find("torch._C._current_graph_task_id")  # a number for each, or -1 outside any
 
 # The dispatch keys that a thread with no mode or transform has switched on.
@@ -56,6 +81,12 @@ _UNUSUAL_KEYS = ~(
     torch.DispatchKeySet(torch.DispatchKey.ADInplaceOrView)
     | torch.DispatchKeySet(torch.DispatchKey.BackendSelect)
 ).raw_repr()
+
+
+def not_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """torch.compiler.disable, but without the seconds that importing the compiler takes."""
+    disable = torch.compiler.disable if _has_moved(_disable_dynamo) else _disable_dynamo
+    return disable(function)  # type: ignore[no-any-return]
 
 
 def is_under_a_transform() -> bool:
@@ -88,6 +119,8 @@ def register_container(
     kind: type, parts_of: Callable[[Any], list[Any]], made_of: Callable[[Any], Any]
 ) -> None:
     """Lets vmap and export take its tensors out, and put others in."""
+    if _has_moved(_register_pytree_node):  # they then refuse it
+        return
     _register_pytree_node(
         kind,
         lambda container: (parts_of(container), None),
@@ -97,7 +130,7 @@ def register_container(
 
 
 def nested_jvps() -> int:
-    return sum(level.key() == _JVP for level in _transforms() or ())
+    return sum(level.key() == _required(_JVP) for level in _transforms() or ())
 
 
 def autograd_modes() -> tuple[bool, bool]:
@@ -114,9 +147,9 @@ def below_autograd(reverse_mode: bool, forward_mode: bool) -> Iterator[None]:
 
 def running_modules() -> Iterator[tuple[nn.Module, FrameType]]:
     """Those that this thread is calling, innermost first, each with the frame of that call."""
-    frame = inspect.currentframe()
+    frame, module_call = inspect.currentframe(), _required(_module_call).__code__
     while frame is not None:
-        if frame.f_code is _MODULE_CALL:
+        if frame.f_code is module_call:
             yield frame.f_locals["self"], frame
         frame = frame.f_back
 
@@ -127,11 +160,9 @@ def has_saved_tensor_hooks() -> bool:
 
 def packing_checkpoint() -> object | None:
     """The non-reentrant checkpoint that tensors would be saved in, even if a hook began it."""
-    hooks = _saved_tensor_hooks(True)
+    hooks, kind = _saved_tensor_hooks(True), _required(_CheckpointFrame)
     cells = getattr(hooks and hooks[0], "__closure__", None) or ()
-    return next(
-        (x for cell in cells if isinstance(x := cell.cell_contents, _CheckpointFrame)), None
-    )
+    return next((x for cell in cells if isinstance(x := cell.cell_contents, kind)), None)
 
 
 def checkpoint_of(frame: FrameType) -> tuple[object | None, bool]:
@@ -148,6 +179,11 @@ class WithOwnState(nn.Module):
     """A module that adds to its state_dict. Torch's public hooks live in each instance, so they
     would be missing from a module that was pickled before it had them."""
 
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        for method in _state_methods:  # or torch would not call ours
+            _required(method)
+        super().__init__(*arguments, **options)
+
     def _add_own_state(self, state: dict[str, Tensor], prefix: str) -> None:
         raise NotImplementedError
 
@@ -162,6 +198,14 @@ class WithOwnState(nn.Module):
     def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
         self._take_own_state(state, prefix)
         super()._load_from_state_dict(state, prefix, *others)
+
+
+def forward_hooks(model: nn.Module) -> Iterator[Callable[..., Any]]:
+    """Those before and after the forward pass of any of its modules, global ones too."""
+    yield from nn.modules.module._global_forward_pre_hooks.values()
+    yield from nn.modules.module._global_forward_hooks.values()
+    for module in model.modules():
+        yield from (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
 
 
 def shares_memory(tensor: Tensor) -> bool:

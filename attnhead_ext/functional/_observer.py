@@ -19,6 +19,10 @@ class Observer:
         """Returns what takes the place of `out`. The last `added_keys` keys are no tokens."""
         return out
 
+    def patterns(self, computed: Tensor) -> Tensor:
+        """What takes the place of the patterns of the call that `attended` has just had."""
+        return computed
+
     def aggregated(self) -> None:
         """`aggregate_values` was called."""
 

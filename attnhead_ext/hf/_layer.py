@@ -65,6 +65,9 @@ def _kind(path: str, attention: nn.Module) -> hooks.Kind:
 
     if says("is_cross_attention") or re.search("cross|encdec|encoder_attn", path.lower()):
         return "cross"
+    config = getattr(attention, "config", None)
+    if (stated := getattr(config, "is_causal", None)) is not None:  # transformers hands this on
+        return "decoder" if stated else "encoder"
     # CLIP's text tower says that it is causal only as it calls.
-    is_clips = getattr(getattr(attention, "config", None), "model_type", "") == "clip_text_model"
+    is_clips = getattr(config, "model_type", "") == "clip_text_model"
     return "decoder" if is_clips or says("is_causal", "is_decoder") else "encoder"

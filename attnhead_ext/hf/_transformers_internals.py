@@ -29,8 +29,14 @@ def set_backend(config: Any, name: str | None) -> None:
 
 
 def calls_a_backend(module: nn.Module) -> bool:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+    """Its own `forward` does, or a base class's to which that hands on."""
+    for forward in (
+        vars(kind)["forward"] for kind in type(module).__mro__ if "forward" in vars(kind)
+    ):
+        names = getattr(getattr(inspect.unwrap(forward), "__code__", None), "co_names", ())
+        if "ALL_ATTENTION_FUNCTIONS" in names or "forward" not in names:
+            return "ALL_ATTENTION_FUNCTIONS" in names
+    return False
 
 
 def output_collector() -> Any:

@@ -15,6 +15,7 @@ from attnhead_ext import spec
 from attnhead_ext.autograd import enclosing_checkpoints
 from attnhead_ext.compat import torch_internals
 from attnhead_ext.functional import Observer, current_observer, observing, sdpa_in_torchs_layout
+from attnhead_ext.hooks import _sites as sites
 from attnhead_ext.hooks._call import FunctionCall, hides_later_keys
 from attnhead_ext.hooks._layer import Kind, Layer
 from attnhead_ext.nn import (
@@ -136,6 +137,7 @@ class _Forward(Observer):
     def __init__(self, interceptor: Interceptor, arguments: list[Any]) -> None:
         self._module, self._layers = interceptor.module, interceptor.layers
         self._arguments, self.calls = arguments, 0
+        self._edited_call: sites.EditedCall | None = None  # the latest, if its inputs were changed
         self._checkpoints = _open_checkpoints()
         self._may_train = torch.is_grad_enabled() or self._checkpoints > 0
 
@@ -151,7 +153,7 @@ class _Forward(Observer):
                 "attends, where backward would miss our kernels. Checkpoint the whole module, or "
                 "move that part into a module of its own"
             )
-        self.calls += 1
+        self.calls, self._edited_call = self.calls + 1, None
         if self.calls > len(self._layers):
             return out
         layer, dim = self._layers[self.calls - 1], out.ndim - 3
@@ -170,6 +172,10 @@ class _Forward(Observer):
             return layer.at_full_width(out, dim)
         return layer.at_full_width(out.transpose(dim, dim + 1), dim + 1).transpose(dim, dim + 1)
 
+    def patterns(self, computed: Tensor) -> Tensor:
+        call = self._edited_call
+        return computed if call is None else sites.patterns_of(call, range(computed.shape[1]))
+
     def _edited(self, layer: Layer, problem: Problem, out: Tensor, added_keys: int) -> Tensor:
         if not layer.heads:
             return out
@@ -177,7 +183,8 @@ class _Forward(Observer):
         if layer.kind is None and layer.hooks:
             layer.kind = self._kind(problem)
         by_token = call.by_token(out)
-        _, edited = layer.edited(call, by_token, self._module)
+        changed, edited = layer.edited(call, by_token, self._module)
+        self._edited_call = changed if isinstance(changed, sites.EditedCall) else None
         if edited is by_token:
             return out
         edited = edited.transpose(1, 2).reshape(out.shape)

@@ -4,7 +4,7 @@ from attnhead_ext.nn._function import multi_head_attention_forward
 from attnhead_ext.nn._head import AttentionHead
 from attnhead_ext.nn._low_rank import LowRank
 from attnhead_ext.nn._multihead import KEPT_HEADS, MultiheadAttention, as_ours
-from attnhead_ext.nn._slices import keep_heads
+from attnhead_ext.nn._slices import keep_heads, mark_as_in_use
 from attnhead_ext.nn._torch_arguments import on_nested
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "MultiheadAttention",
     "as_ours",
     "keep_heads",
+    "mark_as_in_use",
     "multi_head_attention_forward",
     "on_nested",
 ]

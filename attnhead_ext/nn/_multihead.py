@@ -9,7 +9,7 @@ from torch.nn.functional import linear
 
 from attnhead_ext import _dropout, autograd, spec
 from attnhead_ext.compat import torch_internals
-from attnhead_ext.functional import checked_inputs, observed
+from attnhead_ext.functional import checked_inputs, current_observer, observed
 from attnhead_ext.nn import _torch_arguments
 from attnhead_ext.nn._head import AttentionHead
 from attnhead_ext.nn._low_rank import LowRank
@@ -222,6 +222,8 @@ class MultiheadAttention(torch_internals.WithOwnState, nn.MultiheadAttention):
             autograd.attend_densely(problem) if need_weights else autograd.attend(problem, False)
         )
         out = observed(problem, out, self._added_keys).transpose(1, 2)
+        if weights is not None and (observer := current_observer()) is not None:
+            weights = observer.patterns(weights)
         return out if self.gates is None else out * self.gates[:, None].to(out.dtype), weights
 
     def _like(self, query: Tensor, per_token: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ def editing(model, edit):
         hook.remove()
 
 
-@pytest.mark.parametrize("mode", ["zero", "mean", "mean of a source", "patch"])
+@pytest.mark.parametrize("mode", ["zero", "mean", "patch"])
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "bert"])
 @torch.no_grad()
 def test_modes(kind, mode):
@@ -40,15 +40,15 @@ def test_modes(kind, mode):
 
     def edit(layer, out):
         out, own = out.clone(), chosen.get(layer, [])
-        values = {"zero": 0 * out, "mean": out[real].mean(0), "patch": seen[layer]}
-        out[:, :, own] = values.get(mode, seen[layer][real].mean(0))[..., own, :]
+        values = {"zero": 0 * out, "mean": seen[layer][real].mean(0), "patch": seen[layer]}
+        out[:, :, own] = values[mode][..., own, :]
         return out
 
     plain = models.real_logits(eager, given)
     with editing(eager, edit):
         expected = models.real_logits(eager, given)
-    source = source if mode in ("mean of a source", "patch") else None
-    with ah.attach(ours).ablate(["2.5", "0.1", "2.0"], mode.split()[0], source=source):
+    source = None if mode == "zero" else source
+    with ah.attach(ours).ablate(["2.5", "0.1", "2.0"], mode, source=source):
         assert_near(models.real_logits(ours, given), expected)
     assert_near(models.real_logits(ours, given), plain)
     assert not torch.allclose(plain, expected, atol=1e-2)

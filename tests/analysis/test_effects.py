@@ -117,17 +117,22 @@ def test_paths(kind, site, into):
     assert_near(found, pair.table(along_the_path).float(), 1e-4)
 
 
-def test_a_sweep_repeats_nothing_that_a_patch_cannot_change():
+def test_a_sweep_repeats_nothing_that_a_patch_cannot_change(monkeypatch):
     pair, rows = Pair("llama", tokens=40), Counter()
     pair.source["input_ids"] = torch.cat(
         [pair.inputs["input_ids"][:, :37], torch.ones(3, 3).long()], 1
     )
-    parts = [*(x.mlp for x in pair.model.model.layers), pair.model.lm_head]
-    for part in parts[:-1]:
-        part.register_forward_hook(lambda x, given, _: rows.update({x: given[0].shape[:2].numel()}))
+    parts = [x.mlp for x in pair.model.model.layers]
+    forward = type(parts[0]).forward
+
+    def counted(part, x):  # a hook would switch the shortcuts off
+        rows[part] += x.shape[:2].numel()
+        return forward(part, x)
+
+    monkeypatch.setattr(type(parts[0]), "forward", counted)
     assert_near(effects(pair), exact(pair), 1e-4)
     once = 3 * (40 + 40 + 37 + 2 * 3)  # the source, the inputs, the prefix, and a check
-    assert [rows[x] - once for x in parts[:-1]] == [6 * 3 * 3 * layers for layers in (1, 2, 3)]
+    assert [rows[x] - once for x in parts] == [6 * 3 * 3 * layers for layers in (1, 2, 3)]
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_checkpointing_changes_nothing(kind, reentrant, backward):
     for way in (None, reentrant):
         model, run = checkpointed(kind, way)
         heads = ah.attach(model, tokens())
-        with heads.ablate(["0.1", "2.2"], "mean"), heads.record() as recording:
+        with heads.ablate(["0.1", "2.2"], "mean", source=tokens(7)), heads.record() as recording:
             model(tokens(5))
             out = run()
             step = gradients(model, out) if backward == "inside" else None
@@ -76,7 +76,7 @@ def test_a_checkpoint_inside_another(inner, outer):
     def both(x):
         return second(first(checkpoint(first, x, use_reentrant=inner)))
 
-    with heads.ablate(["0.1", "1.2"], "mean"):
+    with heads.ablate(["0.1", "1.2"], "mean", source=tokens(7)):
         found, expected = checkpoint(both, x, use_reentrant=outer), second(first(first(x)))
     assert_same_step(gradients(model, found), gradients(model, expected))
 
@@ -112,7 +112,7 @@ def test_an_ablated_transformers_model_compiles_whole(mode):
     torch.compiler.reset()
     compiled = torch.compile(model, **options)
     plain = compiled(tokens(), use_cache=False).logits
-    with heads.ablate("1.1", mode):
+    with heads.ablate("1.1", mode, source=tokens(7) if mode == "mean" else None):
         found = compiled(tokens(), use_cache=False).logits
         assert_near(found, model(tokens()).logits)
     assert not torch.allclose(found, plain, atol=1e-3)
@@ -177,12 +177,6 @@ def test_a_prompt_in_chunks(length):
     with heads.ablate(heads.names[:9], "mean", source=ids), heads.record() as whole:
         assert torch.equal(found, model.generate(ids, **options))
     assert_close(chunked.stats(2), whole.stats(2), rtol=0, atol=1e-4)
-    with pytest.raises(NotImplementedError, match="in chunks"), heads.ablate("0.0", "mean"):
-        model.generate(ids, prefill_chunk_size=4, **options)
-    with heads.ablate("0.0", "mean"):
-        cache = model(ids[:, :2]).past_key_values
-        with pytest.raises(NotImplementedError, match="in chunks"):
-            model(ids[:, 2:], past_key_values=cache)
 
 
 @pytest.mark.parametrize("way", ["positions", "offsets", "mask"])

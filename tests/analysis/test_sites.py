@@ -197,11 +197,12 @@ def test_only_a_pattern_is_quadratic(site):
         ({"positions": "last"}, "has a str"),
         ({"positions": torch.ones(14, dtype=torch.bool)}, r"boolean \[batch, tokens\]"),
         ({"positions": torch.ones(3, 5, dtype=torch.bool)}, "3 sequences of 14 tokens"),
-        ({"mode": "mean", "site": "pattern"}, "same padding"),
+        ({"mode": "mean"}, "'mean' needs a source"),
+        ({"mode": "mean", "site": "pattern", "source": models.batch("right")}, "same padding"),
         ({"mode": "patch", "site": "k", "source": torch.ones(3, 4).long()}, "do not cover"),
         ({"mode": "patch", "positions": [6], "source": torch.ones(3, 4).long()}, "do not cover"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_bad_arguments(options, message):
     pair = Pair("llama", "right")

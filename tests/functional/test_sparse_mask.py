@@ -127,7 +127,7 @@ def test_an_attached_model_takes_it_as_the_dense_one():
     x, found = torch.randn(2, 2, 70, 4), []
     for mask in (ah.sparse_mask(function, 70, 70, batch=2), written_out(function, (2, 1, 70, 70))):
         heads = ah.attach(model := Model(mask), x)
-        with heads.ablate("0.0", "mean", site="v"), heads.record("0.1") as recording:
+        with heads.ablate("0.0", "mean", source=x, site="v"), heads.record("0.1") as recording:
             found.append((model(x), recording.pattern("0.1"), recording.summary().entropy + 0))
         assert heads.kinds == ["decoder"]
     assert_close(*found)

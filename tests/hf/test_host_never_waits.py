@@ -107,7 +107,7 @@ def changed(model, change):
         heads.prune(names)
     if change in ("plain", "pruned"):
         return nullcontext()
-    source = models.batch()["input_ids"][:1] if change == "patch" else None
+    source = models.batch()["input_ids"][:1] if change != "zero" else None
     return heads.ablate(names, change, source=source)
 
 

@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -75,15 +77,32 @@ def test_private_names_of_other_libraries_stand_in_two_files():
     assert not used
 
 
-def test_a_name_that_torch_has_moved_is_named(monkeypatch):
-    source = Path(_torch_internals.__file__).read_text()
-    names = re.findall(r'_find\("(.+?)"\)', source)
-    assert len(names) > 10
-    for name in names:
-        with monkeypatch.context() as patch:
-            patch.delattr(name)
-            with pytest.raises(ImportError, match=f"needs {name}, which torch .* has moved"):
-                exec(source, {})
+def test_torch_has_every_private_name():
+    found = vars(_torch_internals).values()
+    assert not [
+        x for x in (*found, *_torch_internals._state_methods) if _torch_internals._has_moved(x)
+    ]
+
+
+def test_a_name_that_torch_has_moved_breaks_only_what_needs_it(tmp_path):
+    names = re.findall(r'_find\("(.+?)"\)', Path(_torch_internals.__file__).read_text())
+    moved = [x for x in names if not re.search("tls_local|autocast|transforms_active", x)]
+    code = f"""if True:
+        import pkgutil, pytest, torch
+        real = pkgutil.resolve_name
+        pkgutil.resolve_name = lambda name: real(name + "_moved" * (name in {moved}))
+        import attnhead_ext as ah
+        q = torch.randn(1, 2, 5, 4, requires_grad=True)
+        ah.attention(q, q, q, causal=True).sum().backward()
+        with pytest.raises(ImportError, match="needs torch.utils._pytree.tree_leaves, which torch"):
+            ah.sparse_mask(lambda b, h, i, j: i > j, 5, 5)
+        with pytest.raises(ImportError, match="_save_to_state_dict"):
+            ah.MultiheadAttention(8, 2)
+        with pytest.raises(ImportError, match="has moved"):
+            torch.func.grad(lambda x: ah.attention(x, x, x).sum())(q)
+    """
+    assert len(moved) > 15
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
 
 
 def test_transformers_keeps_the_backend_in_the_same_place():

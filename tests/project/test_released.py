@@ -15,7 +15,7 @@ import models
 import stored
 
 ROOT = Path(__file__).resolve().parents[2]
-RELEASES = ["494a267"]
+RELEASES = {"494a267": 6, "909defe": 9}  # with how many operators each had
 
 each_kind = pytest.mark.parametrize("kind", stored.PRUNED)
 
@@ -138,9 +138,9 @@ def test_exported_programs(folder):
     assert_close(results(program.module()), results(stored.EveryOperator()))
 
 
-def test_every_operator_still_takes_its_released_arguments(folder):
+def test_every_operator_still_takes_its_released_arguments(folder, request):
     schemas = list(map(torch._C.parse_schema, (folder / "schemas").read_text().splitlines()))
-    assert len(schemas) == 6
+    assert len(schemas) == RELEASES[request.node.callspec.params["folder"]]
     for released in schemas:
         now = getattr(torch.ops.attnhead_ext, released.name.partition("::")[2]).default._schema
         assert now.is_backward_compatible_with(released), released.name

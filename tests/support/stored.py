@@ -6,10 +6,15 @@ tests/project/test_released.py runs that with an earlier release's Python code.
 import sys
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 if __name__ == "__main__":  # storing runs no kernel, so that release need not be compiled
-    sys.modules["attnhead_ext._C"] = mock.MagicMock(max_length=2**29, max_head_dim=1024)
+    sys.modules["attnhead_ext._C"] = mock.MagicMock(
+        max_length=2**29,
+        max_head_dim=1024,
+        build_record='{"id": "", "nvcc": null, "architectures": [], "left_out": ""}',
+    )
 
 import torch
 
@@ -57,8 +62,12 @@ def program_inputs(tokens=6):
 
 
 def write(folder):
-    from attnhead_ext.analysis._tables import Scores
+    from attnhead_ext.analysis import _tables
 
+    values = torch.eye(2)
+    if hasattr(_tables, "grid_of"):  # which the first release had not
+        layers = [SimpleNamespace(heads=(0, 1), built=2, kind="decoder")] * 2
+        values = _tables.grid_of(layers, dict(enumerate(values)))
     torch.save({name: x.state_dict() for name, x in modules().items()}, folder / "states.pt")
     torch.save(modules(), folder / "modules.pt")
     functions = [getattr(ah, name) for name in FUNCTIONS]
@@ -67,7 +76,7 @@ def write(folder):
         "functions": [*map(partial, functions), ah.hf.register],
         "stats": ah.HeadStats(*torch.eye(5)),
         "circuit": modules()["pruned"].qk_circuit(),
-        "scores": Scores({"induction": torch.eye(2)}, {"description": "A scan."}),
+        "scores": _tables.Scores({"induction": values}, {"description": "A scan."}),
     }
     torch.save(results, folder / "results.pt")
     for kind in PRUNED:

@@ -91,8 +91,23 @@ def agree(found: list[Tensor], expected: list[Tensor], rounds_alike: bool = Fals
         dtypes.add(torch.float16)  # which has as many digits
     dtypes = {torch.float32, *(() if rounds_alike else dtypes)}
     tolerance = max(torch.finfo(x).eps for x in dtypes) ** 0.5
-    for ours, theirs in zip(found, expected, strict=True):
-        ours, theirs = (x.cpu().double().nan_to_num(0, 0, 0) for x in (ours, theirs))
-        if (ours - theirs).norm() > tolerance * theirs.norm():
+    pairs = zip(found, expected, strict=True)
+    return all(_is_close(x.cpu().double(), y.cpu().double(), tolerance) for x, y in pairs)
+
+
+def _is_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """As a whole, and less strictly in each token and feature, where a fault in one would hide."""
+    is_finite = expected.isfinite()
+    others = (x[~is_finite].nan_to_num() for x in (found, expected))
+    if not (torch.equal(found.isfinite(), is_finite) and torch.equal(*others)):
+        return False
+    if expected.numel() == 0:
+        return True
+    error, sizes = (
+        torch.atleast_2d(x.where(is_finite, 0)).flatten(0, -2) for x in (found - expected, expected)
+    )
+    for dim in (0, 1):
+        own = sizes.norm(dim=dim)
+        if (error.norm(dim=dim) > 2 * tolerance * (own + own.square().mean().sqrt())).any():
             return False
-    return True
+    return bool(error.norm() <= tolerance * sizes.norm())

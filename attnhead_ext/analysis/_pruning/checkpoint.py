@@ -12,7 +12,8 @@ from torch import Tensor
 
 from attnhead_ext import hf
 from attnhead_ext.analysis._pruning import records
-from attnhead_ext.analysis._pruning.saving import FORMAT, MANIFEST, VARIANT, Folder
+from attnhead_ext.analysis._pruning.folders import Folder
+from attnhead_ext.analysis._pruning.saving import FORMAT, MANIFEST, VARIANT
 
 _WHERE = (
     "cache_dir",

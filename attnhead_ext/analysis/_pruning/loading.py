@@ -10,9 +10,10 @@ from attnhead_ext import hf
 from attnhead_ext.analysis._finding import Site
 from attnhead_ext.analysis._pruning import records
 from attnhead_ext.analysis._pruning.checkpoint import Checkpoint
+from attnhead_ext.analysis._pruning.folders import Folder
 from attnhead_ext.analysis._pruning.narrowing import is_projection
 from attnhead_ext.analysis._pruning.restoring import prune_to_match
-from attnhead_ext.analysis._pruning.saving import MANIFEST, VARIANT, Folder, kept_heads
+from attnhead_ext.analysis._pruning.saving import MANIFEST, VARIANT, kept_heads
 
 _HEADS = records.name_of_heads(0)
 

@@ -11,7 +11,7 @@ from attnhead_ext import hf
 from attnhead_ext.analysis._finding import Site
 from attnhead_ext.analysis._pruning.cutting import cut
 from attnhead_ext.analysis._pruning.records import name_of_heads, record, records_of
-from attnhead_ext.nn import as_ours
+from attnhead_ext.nn import as_ours, mark_as_in_use
 
 
 class Remover:
@@ -78,6 +78,7 @@ class Remover:
             for table, own in tables:
                 if [*map(id, table.values())] != [*map(id, own.values())]:
                     _refill(table, own)
+            mark_as_in_use(self._model.parameters())
             raise
 
 
