@@ -23,9 +23,9 @@ def heads_first(**tensors: Tensor) -> list[Tensor]:
 
 
 def options_of(
-    scale: float | None, causal: bool, window: WindowSize, softcap: float, keys: Callable[[], int]
+    scale: float | None, causal: bool, window: WindowSize, softcap: float, keys: Callable[[], float]
 ) -> dict[str, Any]:
-    """Only a positive cap counts. `keys()` gives the most keys that a sequence can have."""
+    """Only a positive cap counts. A side of the window that reaches `keys()` is unbounded."""
     softcap = _as_number(softcap)
     spec.require_number("softcap", softcap)
     sides = _sides_of(window, keys)
@@ -42,7 +42,7 @@ def _as_number(given: Any) -> Any:
     return given.item() if is_number else given
 
 
-def _sides_of(window: Any, keys: Callable[[], int]) -> tuple[int, int]:
+def _sides_of(window: Any, keys: Callable[[], float]) -> tuple[int, int]:
     """A side is unbounded if it is negative, or as long as the keys."""
     sides = window.tolist() if hasattr(window, "tolist") else window
     if not isinstance(sides, tuple | list) or len(sides) != 2:

@@ -25,7 +25,7 @@ def flash_attn_func(
 ) -> Any:
     """q, k, v and the result are [batch, tokens, heads, dim]."""
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return _results(of_batch(q, k, v, Options(*options)), return_attn_probs)
+    return _results(of_batch(q, k, v, Options(*options, return_attn_probs)), return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -55,7 +55,7 @@ def flash_attn_varlen_func(
         Packing("q", cu_seqlens_q, max_seqlen_q),
         Packing("k", cu_seqlens_k, max_seqlen_k),
     )
-    problem = of_packed(q, k, v, queries, keys, Options(*options), block_table)
+    problem = of_packed(q, k, v, queries, keys, Options(*options, return_attn_probs), block_table)
     return _results(problem, return_attn_probs, queries, keys)
 
 

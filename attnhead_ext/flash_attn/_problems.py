@@ -1,5 +1,6 @@
 """flash-attn's batches and packed sequences as Problems, and attending to them."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,9 +20,19 @@ class Options(NamedTuple):
     softcap: float
     alibi_slopes: Tensor | None
     deterministic: bool
+    gives_lse: bool = True
 
-    def for_describing(self, keys: Callable[[], int]) -> dict[str, Any]:
-        ours = options_of(self.softmax_scale, self.causal, self.window_size, self.softcap, keys)
+    def for_describing(self, queries: Callable[[], int], keys: Callable[[], int]) -> dict[str, Any]:
+        """Those two give the most that a sequence has."""
+
+        def unbounded_from() -> float:
+            """A trace would keep this for every length, so it is used only where it shows."""
+            shows_in_lse = self.gives_lse and self.alibi_slopes is not None
+            return keys() if shows_in_lse or (not self.causal and queries() > keys()) else math.inf
+
+        ours = options_of(
+            self.softmax_scale, self.causal, self.window_size, self.softcap, unbounded_from
+        )
         return ours | {"dropout_p": self.dropout_p}
 
     def complete(self, problem: spec.Problem, sequences: int) -> spec.Problem:
@@ -50,7 +61,9 @@ class Packing(NamedTuple):
 
 def of_batch(q: Tensor, k: Tensor, v: Tensor, options: Options) -> spec.Problem:
     q, k, v = heads_first(q=q, k=k, v=v)
-    problem = describe_call(q, k, v, None, **options.for_describing(lambda: k.shape[2]))
+    problem = describe_call(
+        q, k, v, None, **options.for_describing(lambda: q.shape[2], lambda: k.shape[2])
+    )
     return options.complete(problem, len(problem.q))
 
 
@@ -63,8 +76,9 @@ def of_packed(
     options: Options,
     block_table: Tensor | None,
 ) -> spec.Problem:
-    spec.require_tensor("cu_seqlens_k", keys.offsets)
-    ours = options.for_describing(keys.longest)
+    for packing in (queries, keys):
+        spec.require_tensor(f"cu_seqlens_{packing.side}", packing.offsets)
+    ours = options.for_describing(queries.longest, keys.longest)
     if block_table is None:
         problem = describe_packed(q, k, v, queries.offsets, keys.offsets, **ours)
     else:

@@ -212,6 +212,19 @@ def test_a_side_as_long_as_the_keys_is_unbounded():
             )
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_window_that_was_traced_on_few_tokens_holds_for_more(causal):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return flash_attn_func(x, x, x, causal=causal, window_size=(6, 6))
+
+    few, more = torch.randn(1, 5, 2, 4), torch.randn(1, 30, 2, 4)
+    program = torch.export.export(Model(), (few,), dynamic_shapes=({1: torch.export.Dim("n")},))
+    for traced in (program.module(), torch.jit.trace(Model(), few)):
+        assert_close(traced(more), Model()(more))
+
+
 def test_a_window_that_covers_the_cache_leaves_the_queries_at_one_position():
     q, angles = torch.randn(1, 3, 2, 8), torch.randn(16, 2)
 
