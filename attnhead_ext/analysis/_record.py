@@ -146,7 +146,10 @@ class Recording:
         activations = self._read(visit, out, queries) if index in self._activations else {}
         keys = slice(call.first_key, call.first_key + used)
         step = Step(queries, keys, stats, patterns, activations)
-        self._tracks.setdefault((index, visit.depth), Track()).add(step)
+        track = self._tracks.setdefault((index, visit.depth), Track())
+        track.add(step)
+        if len(call.q) > 1 and visit.is_self_attention() and (k := call.problem().k).ndim == 4:
+            track.follow_rows(k, call.first_key, queries)
         self._depths[index] = visit.depth + 1
         for name in self._summarised if queries.real.numel() else ():
             counted = queries.real
@@ -186,6 +189,11 @@ class Recording:
         if not isinstance(call, int) or not -depths <= call < depths:
             raise ValueError(
                 f"call is {call!r}, and must be from 0 to {depths - 1} in layer {index}"
+            )
+        if any(track.has_reordered_rows for track in self._tracks.values()):
+            raise NotImplementedError(
+                "the rows were reordered between steps, as in beam search, so each would mix "
+                "several sequences. Record one run on the finished sequences, or read summary()"
             )
         return self._tracks[index, call % depths]
 

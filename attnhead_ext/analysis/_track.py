@@ -28,15 +28,35 @@ class Step:
 
 
 class Track:
+    has_reordered_rows: Tensor | bool = False  # as beam search does between steps
+    _last_key: tuple[int, Tensor] | None = None  # its position, and [batch, kv heads * dim]
+
     def __init__(self) -> None:
         self._steps: list[Step] = []
         self._older: dict[str, Tensor] = {}  # by statistic of keys, each [batch, heads, keys]
+
+    def follow_rows(self, k: Tensor, first_key: int, queries: Queries) -> None:
+        """A row has moved if it now has the key that another had at the last step's end.
+
+        `k` is self-attention's [batch, kv heads, keys, dim], from the position `first_key` on.
+        """
+        (position, before), start = self._last_key or (-1, k), queries.start
+        if start == 0:
+            self.has_reordered_rows = False
+        elif first_key <= position < start:
+            is_same = (k[:, :, position - first_key].flatten(1)[:, None] == before).all(2)
+            has_moved = is_same.any(1) & ~is_same.diagonal()
+            self.has_reordered_rows = has_moved.any() | self.has_reordered_rows
+        last = queries.positions.stop - 1
+        is_held = 0 <= last - first_key < k.shape[2]
+        self._last_key = (last, k[:, :, last - first_key].flatten(1).clone()) if is_held else None
 
     def add(self, step: Step) -> None:
         """It takes the place of any steps at its positions or after them."""
         steps = self._steps
         if steps and len(steps[-1].queries.real) != len(step.queries.real):
             steps.clear()
+            self.has_reordered_rows, self._last_key = False, None
         while steps and steps[-1].queries.start >= step.queries.start:
             if not _of_keys(steps.pop()):
                 self._older = _spoiled(self._older)

@@ -39,9 +39,8 @@ def current_observer() -> Observer | None:
 
 
 def observed(problem: Problem, out: Tensor, added_keys: int = 0) -> Tensor:
-    if (observer := current_observer()) is None:
-        return out
-    return observer.attended(problem.with_starts_as_mask(), out, added_keys)
+    observer = current_observer()
+    return out if observer is None else observer.attended(problem, out, added_keys)
 
 
 @contextmanager

@@ -165,8 +165,8 @@ class FunctionCall:
     @cached_property
     def _problem(self) -> Problem:
         problem = self._given
-        if problem.page_table is not None:
-            return spec.without_pages(problem)
+        problem = problem if problem.page_table is None else spec.without_pages(problem)
+        problem = problem.with_starts_as_mask()
         if self._is_packed or problem.q.ndim == 4:
             return problem
         if problem.q.ndim == 3:

@@ -121,11 +121,14 @@ class Problem(NamedTuple):
         return shown_at(self.mask_cells, self.mask_bits, query[:, None], key)
 
     def with_starts_as_mask(self) -> "Problem":
-        """For code that numbers the keys by their rows."""
+        """A copy for code that numbers the keys by their rows. The call has no pages."""
         if self.kv_starts is None:
             return self
-        rows = torch.arange(self.keys, device=self.q.device)
-        return self._replace(mask=rows >= self.kv_starts[..., None, None, None], kv_starts=None)
+        shown = (
+            torch.arange(self.keys, device=self.q.device) >= self.kv_starts[..., None, None, None]
+        )
+        k, v = (x.where(shown.mT, 0) for x in (self.k, self.v))
+        return self._replace(k=k, v=v, mask=shown, kv_starts=None)
 
     def has_no_queries(self) -> bool:
         return self.q.numel() == 0 and 0 in self.q.shape[:-1]

@@ -113,3 +113,28 @@ def test_a_pickle_has_no_example_and_a_copy_has():
         with pytest.raises(NotImplementedError, match=r"attach\(model, example\)"):
             needs_example()
     ah.attach(opened, example).prune("0.0")
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static", "ours"])
+def test_rows_that_beam_search_has_mixed_are_refused(cache):
+    model = models.small("llama")
+    heads = ah.attach(model)
+
+    def generate(**options):
+        own = (
+            {"past_key_values": heads.cache()}
+            if cache == "ours"
+            else {"cache_implementation": cache}
+        )
+        return model.generate(tokens(), min_new_tokens=8, max_new_tokens=8, **own, **options)
+
+    with heads.record("0.1") as recording:
+        generate(num_beams=3)
+        for read in (recording.pattern, recording.stats):
+            with pytest.raises(NotImplementedError, match="as in beam search"):
+                read("0.1")
+        assert recording.summary().entropy.isfinite().all()
+        written = generate(do_sample=True, num_return_sequences=3)
+        found = recording.pattern("0.1")
+        model(written[:, :-1])
+    assert_near(found, recording.pattern("0.1"))

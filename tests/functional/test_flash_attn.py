@@ -371,3 +371,19 @@ def test_memory_before_the_left_padding_is_never_read(target, dtype, queries, en
 
     ours = partial(flash_attn_with_kvcache, causal=True, **where)
     assert_passed(measure_inference_errors(ours, expected, [q, *cache]))
+
+
+@pytest.mark.parametrize("entries", [None, torch.tensor([1, 0])])
+def test_an_attached_model_reads_nothing_before_the_left_padding(entries):
+    q, cache = torch.randn(2, 1, 2, 4), torch.randn(2, 9, 2, 4)
+    cache[:, :3] = math.nan
+
+    class Model(torch.nn.Module):
+        def forward(self, q):
+            where = {"cache_leftpad": torch.tensor([3, 5]), "cache_batch_idx": entries}
+            return flash_attn_with_kvcache(q, cache, cache, **where)
+
+    expected, heads = Model()(q * torch.tensor([[0], [1]])), ah.attach(model := Model(), q)
+    with heads.ablate("0.0", site="q"), heads.record("0.0") as recording:
+        assert_close(model(q), expected)
+    assert_close(recording.pattern("0.0")[1, -1], (torch.arange(9) >= 5) / 4)
