@@ -45,7 +45,7 @@ class Ablation:
             raise ValueError("mode 'zero' takes no source")
         self._chosen, self._mode = attached.by_layer(names), mode
         self._site, self._chooser = sites.checked_site(site), Chooser(positions)
-        self._has_source, self._has_run = source is not None, [False] * len(attached.sites)
+        self._has_run = [False] * len(attached.sites)
         self._sources: dict[int, list[_Stored]] = {index: [] for index in self._chosen}  # by depth
         self._heads = [layer.heads for layer in attached.layers]
         if source is not None:
@@ -106,7 +106,7 @@ class Ablation:
         return (total / real.sum()).to(out.dtype)
 
     def _require_as_many_calls(self, run: Run) -> None:
-        for index, stored in self._sources.items() if self._has_source else ():
+        for index, stored in self._sources.items() if self._mode != "zero" else ():
             if run.calls[index] not in (0, len(stored)):
                 raise ValueError(
                     f"layer {index} attends {len(stored)} times on the source and otherwise on "

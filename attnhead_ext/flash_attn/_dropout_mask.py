@@ -1,11 +1,13 @@
 """flash-attn's `S_dmask`: each weight before it is normalized, and negative if it was dropped."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from attnhead_ext import _dropout, autograd, spec
+from attnhead_ext.flash_attn._problems import Packing
 
 _SIZE_STEP = 128  # its queries and keys are rounded up to a multiple of this
 
@@ -20,10 +22,15 @@ def keys_per_block(device: object, head_dim: int, is_dropout: bool, is_causal: b
 
 
 @torch.no_grad()
-def signed_weights(problem: spec.Problem, most_queries: int, most_keys: int) -> Tensor:
-    """[sequences, heads, queries, keys], with zeros where there is no visible pair."""
-    assert problem.seeds is not None
-    sizes = (size + -size % _SIZE_STEP for size in (most_queries, most_keys))
+def signed_weights(problem: spec.Problem, packings: Sequence[Packing] = ()) -> Tensor:
+    """[sequences, heads, queries, keys], with zeros where there is no visible pair.
+
+    It is empty without dropout. A packed problem needs the `packings` of its queries and keys.
+    """
+    if problem.seeds is None:
+        return problem.q.new_empty(0)
+    longest = [x.longest() for x in packings] or [problem.q.shape[-2], problem.keys]
+    sizes = (size + -size % _SIZE_STEP for size in longest)
     result = problem.q.new_zeros(*problem.seeds.shape, *sizes)
     places = [result] if problem.query_spans is None else result
     for place, (own, _, _) in zip(places, problem.sequences(), strict=True):

@@ -170,7 +170,4 @@ def _results(problem: spec.Problem, return_attn_probs: bool, *packings: Packing)
     out, lse = attend(problem, bool(return_attn_probs))
     if not return_attn_probs:
         return out
-    if problem.seeds is None:
-        return out, flash_lse(problem, lse), out.new_empty(0)
-    sizes = [x.longest() for x in packings] or [problem.q.shape[-2], problem.keys]
-    return out, flash_lse(problem, lse), signed_weights(problem, *sizes)
+    return out, flash_lse(problem, lse), signed_weights(problem, packings)

@@ -33,7 +33,7 @@ def forward(
 ) -> Forward:
     window = window_size_left, window_size_right
     options = Options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, False)
-    return _forward(of_batch(q, k, v, options), return_softmax, q.shape[1], k.shape[1])
+    return _forward(of_batch(q, k, v, options), return_softmax)
 
 
 @torch.no_grad()
@@ -67,7 +67,7 @@ def varlen_forward(
     options = Options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, False)
     sides = Packing("q", cu_seqlens_q, max_seqlen_q), Packing("k", cu_seqlens_k, max_seqlen_k)
     problem = of_packed(q, k, v, *sides, options, block_table)
-    return _forward(problem, return_softmax, max_seqlen_q, max_seqlen_k)
+    return _forward(problem, return_softmax, *sides)
 
 
 def backward(
@@ -133,12 +133,11 @@ def varlen_backward(
     )
 
 
-def _forward(problem: spec.Problem, return_softmax: bool, queries: int, keys: int) -> Forward:
+def _forward(problem: spec.Problem, return_softmax: bool, *packings: Packing) -> Forward:
     out, lse = attend(problem, True)
-    if problem.seeds is None:
-        return out, flash_lse(problem, lse), out.new_empty(0), out.new_zeros(2, dtype=torch.long)
-    weights = signed_weights(problem, queries, keys) if return_softmax else out.new_empty(0)
-    return out, flash_lse(problem, lse), weights, problem.seeds
+    weights = signed_weights(problem, packings) if return_softmax else out.new_empty(0)
+    state = out.new_zeros(2, dtype=torch.long) if problem.seeds is None else problem.seeds
+    return out, flash_lse(problem, lse), weights, state
 
 
 def _with_dropout(problem: spec.Problem, dropout_p: float, seeds: Tensor | None) -> spec.Problem:

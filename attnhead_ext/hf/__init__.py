@@ -20,6 +20,7 @@ from attnhead_ext.hf._layer import built_kv_heads as built_kv_heads
 from attnhead_ext.hf._layer import find_layers as find_layers
 from attnhead_ext.hf._layer import register
 from attnhead_ext.hf._models import Models as Models
+from attnhead_ext.hf._models import could_be_on_hub as could_be_on_hub
 from attnhead_ext.hf._models import is_transformers_model as is_transformers_model
 from attnhead_ext.hf._transformers_internals import backend_of as backend_of
 from attnhead_ext.hf._transformers_internals import expect_missing_weights as expect_missing_weights

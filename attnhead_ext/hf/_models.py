@@ -1,5 +1,6 @@
 """The transformers models inside any module, and switching them to our back end and back."""
 
+import re
 import sys
 from typing import Any
 
@@ -13,6 +14,11 @@ def is_transformers_model(module: object) -> bool:
     """There can be none before transformers is imported."""
     library = sys.modules.get("transformers.modeling_utils")
     return library is not None and isinstance(module, library.PreTrainedModel)
+
+
+def could_be_on_hub(name: str) -> bool:
+    """Whether it has the form of a name there, as a short relative path has too."""
+    return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) is not None
 
 
 class Models:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,7 +36,7 @@ class Checkpoint:
         """`options` are those of `from_pretrained`."""
         self.name, self._options = os.fspath(folder), options
         self._where = {name: options[name] for name in _WHERE if name in options}
-        is_hub_name = isinstance(folder, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", folder)
+        is_hub_name = isinstance(folder, str) and hf.could_be_on_hub(folder)
         if Path(folder).is_file():
             raise NotADirectoryError(f"{folder} is a file, and must be a model's folder")
         if not (is_hub_name or Path(folder).is_dir()):

@@ -1,14 +1,13 @@
 """What the page is told of a reading, as JSON."""
 
 import base64
-import re
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnhead_ext import autograd
+from attnhead_ext import autograd, hf
 from attnhead_ext.analysis._model import Attached
 from attnhead_ext.analysis._tables import Scores, json_rows
 from attnhead_ext.analysis._viewer.documents import Document
@@ -34,8 +33,10 @@ _MEANINGS = {
 def title_of(attached: Attached) -> str:
     """A folder's own name, since its path is nobody else's business."""
     name = getattr(attached.model, "name_or_path", "")
-    is_on_hub = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) and not Path(name).exists()
-    return name if is_on_hub else Path(name).resolve().name if name else attached.family
+    if not name:
+        return attached.family
+    is_on_hub = hf.could_be_on_hub(name) and not Path(name).exists()
+    return name if is_on_hub else Path(name).resolve().name
 
 
 def scores_on_input(reading: Reading) -> Scores:
