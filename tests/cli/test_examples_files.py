@@ -28,7 +28,11 @@ def read(folder, name, content, text_columns=None, label_column=None, classes=CL
         ),
         ("a.csv", '\n,id,text,label\n0,a,"""Fog"", again",positive\n1,b,NA,negative\n2,c,007, 1\n'),
         ("a.tsv", 'text;label\n"""Fog"", again";1\nNA;0\n007;1'),
-        ("a.csv.gz", gzip.compress(b'text,label\n"""Fog"", again",True\nNA,false\n007,TRUE')),
+        # The bytes are in the test's id, which must be the same for every worker: hence no time.
+        (
+            "a.csv.gz",
+            gzip.compress(b'text,label\n"""Fog"", again",True\nNA,false\n007,TRUE', mtime=0),
+        ),
         ("a.tsv", 'sentence\tlabel\n"Fog", again\t1\nNA\t0\n007\t1\n'),
         ("a.tsv", 'sentence\tlabel\n"""Fog"", again"\t1\nNA\t0\n007\t1\n'),
         (
