@@ -1,7 +1,7 @@
 """Attention heads on hand-written CUDA and CPU kernels. Only the names in __all__ are public."""
 
-from attnhead_ext import _released_names, distributed, flash_attn, hf, reference
-from attnhead_ext.analysis import attach, load
+from attnhead_ext import compat, distributed, flash_attn, hf, reference
+from attnhead_ext.compat import unpickle
 from attnhead_ext.functional import (
     aggregate_values,
     attention,
@@ -17,16 +17,20 @@ from attnhead_ext.functional import (
     scaled_dot_product_attention,
     sparse_mask,
 )
+from attnhead_ext.heads import Heads, attach, load
 from attnhead_ext.nn import AttentionHead, LowRank, MultiheadAttention
+from attnhead_ext.probing import HeadTable, Recording, Scores
 from attnhead_ext.spec import HeadStats
-
-_released_names.install()
 
 __all__ = [
     "AttentionHead",
     "HeadStats",
+    "HeadTable",
+    "Heads",
     "LowRank",
     "MultiheadAttention",
+    "Recording",
+    "Scores",
     "aggregate_values",
     "attach",
     "attention",
@@ -46,4 +50,16 @@ __all__ = [
     "reference",
     "scaled_dot_product_attention",
     "sparse_mask",
+    "unpickle",
 ]
+
+
+def _claim_public_names() -> None:
+    """Pickles and `help` then name each by the module that users import it from."""
+    for module in (vars(distributed), vars(flash_attn), vars(hf), globals()):
+        for member in filter(callable, map(module.get, module["__all__"])):
+            member.__module__ = module["__name__"]
+
+
+_claim_public_names()
+compat.install_readers()

@@ -74,19 +74,19 @@ def _through_the_dispatcher(problem: Problem) -> tuple[Tensor, Tensor | None]:
     is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined]
     operator, trains = (_traced_attention, True) if is_traced else (_attention, will_train(problem))
     out, lse = on_shards(
-        lambda *own: operator(_Forward(problem.with_tensors(own), trains))[:2],
+        lambda *own: operator(_ForwardInputs(problem.with_tensors(own), trains))[:2],
         problem.tensors(),
         problem.heads_dims(),
     )
     return out, lse
 
 
-class _Forward(NamedTuple):
+class _ForwardInputs(NamedTuple):
     problem: Problem
     trains: bool  # backward may follow
 
 
-class _Backward(NamedTuple):
+class _BackwardInputs(NamedTuple):
     grad_out: Tensor
     grad_lse: Tensor | None
     out: Tensor
@@ -96,20 +96,22 @@ class _Backward(NamedTuple):
     problem: Problem
 
 
-class _Attention(Operator[_Forward]):
-    name, arguments = "_attention", _Forward
+class _Attention(Operator[_ForwardInputs]):
+    name, arguments = "_attention", _ForwardInputs
     returns = "(Tensor, Tensor, Tensor?)"  # the fields of Results
 
-    def allocate(self, call: _Forward) -> Tensors:
+    def allocate(self, call: _ForwardInputs) -> Tensors:
         return tuple(kernels.new_results(call.problem, True, call.trains))
 
-    def run(self, backend: Backend, call: _Forward) -> Tensors:
+    def run(self, backend: Backend, call: _ForwardInputs) -> Tensors:
         return tuple(kernels.forward(backend, call.problem, True, call.trains))
 
-    def takes_more_batch_dimensions(self, call: _Forward) -> bool:
+    def takes_more_batch_dimensions(self, call: _ForwardInputs) -> bool:
         return call.problem.query_spans is None
 
-    def save(self, ctx: Context, call: _Forward, outputs: tuple[Tensor, Tensor, Tensor]) -> None:
+    def save(
+        self, ctx: Context, call: _ForwardInputs, outputs: tuple[Tensor, Tensor, Tensor]
+    ) -> None:
         if (row_state := Results(*outputs).row_state) is not None:
             ctx.mark_non_differentiable(row_state)
         ctx.numbers = call.problem.numbers()
@@ -168,39 +170,39 @@ def _gradients(
     out, lse, row_state, *tensors = ctx.saved_tensors
     problem = Problem.joined(tensors, ctx.numbers)
     if row_state is None:  # a graph that was traced without gradients
-        out, lse, row_state = _attention(_Forward(problem, trains=True))
+        out, lse, row_state = _attention(_ForwardInputs(problem, trains=True))
     if grad_out is None:
         grad_out = out.new_zeros(()).expand_as(out)
     grads: Tensors = _attention_backward(
-        _Backward(grad_out, grad_lse, out, lse, row_state, mask_needs_grad, problem)
+        _BackwardInputs(grad_out, grad_lse, out, lse, row_state, mask_needs_grad, problem)
     )
     return grads
 
 
-class _AttentionBackward(Operator[_Backward]):
+class _AttentionBackward(Operator[_BackwardInputs]):
     """An operator of its own, so that per-example gradients stay on the fused kernels.
 
     Its derivatives go to the problem's tensors directly, and so none go to forward's results.
     """
 
-    name, arguments = "_attention_backward", _Backward
+    name, arguments = "_attention_backward", _BackwardInputs
     returns = "(Tensor, Tensor, Tensor, Tensor?, Tensor?)"  # of DIFFERENTIABLE_FIELDS
 
-    def allocate(self, call: _Backward) -> Tensors:
+    def allocate(self, call: _BackwardInputs) -> Tensors:
         others = (call.problem.mask if call.mask_needs_grad else None, call.problem.sinks)
         grads = kernels.new_gradients(call.problem)
         return *grads, *(x if x is None else x.new_empty(x.shape) for x in others)
 
-    def run(self, backend: Backend, call: _Backward) -> Tensors:
+    def run(self, backend: Backend, call: _BackwardInputs) -> Tensors:
         results = Results(call.out, call.lse, call.row_state)
         return kernels.backward(
             backend, call.problem, results, call.grad_out, call.grad_lse, call.mask_needs_grad
         )
 
-    def takes_more_batch_dimensions(self, call: _Backward) -> bool:
+    def takes_more_batch_dimensions(self, call: _BackwardInputs) -> bool:
         return call.problem.query_spans is None
 
-    def save(self, ctx: Context, call: _Backward, outputs: Tensors) -> None:
+    def save(self, ctx: Context, call: _BackwardInputs, outputs: Tensors) -> None:
         ctx.numbers, ctx.mask_needs_grad = call.problem.numbers(), call.mask_needs_grad
         given = (call.grad_out, call.grad_lse, call.out, call.lse, call.row_state)
         keep(ctx, *given, *call.problem.tensors())
@@ -227,10 +229,12 @@ class _AttentionBackward(Operator[_Backward]):
         return tuple(None if part is None else part + second[name] for name, part in pairs)
 
     @staticmethod
-    def _saved(ctx: Context) -> _Backward:
+    def _saved(ctx: Context) -> _BackwardInputs:
         grad_out, grad_lse, out, lse, row_state, *tensors = ctx.saved_tensors
         problem = Problem.joined(tensors, ctx.numbers)
-        return _Backward(grad_out, grad_lse, out, lse, row_state, ctx.mask_needs_grad, problem)
+        return _BackwardInputs(
+            grad_out, grad_lse, out, lse, row_state, ctx.mask_needs_grad, problem
+        )
 
 
 def _refuse_slopes(vary: bool) -> None:

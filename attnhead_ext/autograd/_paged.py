@@ -18,24 +18,24 @@ def attend_paged(problem: Problem, needs_lse: bool) -> tuple[Tensor, Tensor | No
         return out, lse
     if any(hasattr(x, "device_mesh") for x in problem.tensors()):
         raise TypeError("paged attention takes no DTensor: give each rank its own heads' pages")
-    out, lse = _paged_attention(_Call(problem))
+    out, lse = _paged_attention(_PagedInputs(problem))
     return out, lse if needs_lse else None
 
 
-class _Call(NamedTuple):
+class _PagedInputs(NamedTuple):
     problem: Problem
 
 
-class _PagedAttention(Operator[_Call]):
-    name, arguments, returns = "_paged_attention", _Call, "(Tensor, Tensor)"
+class _PagedAttention(Operator[_PagedInputs]):
+    name, arguments, returns = "_paged_attention", _PagedInputs, "(Tensor, Tensor)"
 
-    def allocate(self, call: _Call) -> Tensors:
+    def allocate(self, call: _PagedInputs) -> Tensors:
         return kernels.new_results(call.problem, True, False)[:2]
 
-    def run(self, backend: kernels.Backend, call: _Call) -> Tensors:
+    def run(self, backend: kernels.Backend, call: _PagedInputs) -> Tensors:
         return kernels.forward(backend, call.problem, True, False)[:2]
 
-    def takes_more_batch_dimensions(self, call: _Call) -> bool:
+    def takes_more_batch_dimensions(self, call: _PagedInputs) -> bool:
         return False
 
     def gradients(self, ctx: Context, needed: Mapping[str, bool], of_outputs: Tensors) -> ByName:

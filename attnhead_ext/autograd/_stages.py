@@ -32,7 +32,7 @@ def softmax(scores: Tensor, mask: Tensor | None = None, causal: bool = False) ->
     if is_exporting_to_onnx():
         return reference.masked_softmax(scores, mask, causal=causal)
     mask = None if mask is None else spec.with_dimensions(mask, scores.ndim)
-    return on_shards(lambda a, b: [_softmax(_Scores(a, b, causal))], (scores, mask))[0]
+    return on_shards(lambda a, b: [_softmax(_SoftmaxInputs(a, b, causal))], (scores, mask))[0]
 
 
 def _softmax_gradient(pattern: Tensor, grad: Tensor) -> Tensor:
@@ -80,22 +80,22 @@ class _Product(Operator[_Factors]):
         return sum(others, first)
 
 
-class _Scores(NamedTuple):
+class _SoftmaxInputs(NamedTuple):
     scores: Tensor
     mask: Tensor | None
     causal: bool
 
 
-class _Softmax(Operator[_Scores]):
-    name, arguments, returns = "_softmax", _Scores, "Tensor"
+class _Softmax(Operator[_SoftmaxInputs]):
+    name, arguments, returns = "_softmax", _SoftmaxInputs, "Tensor"
 
-    def allocate(self, call: _Scores) -> Tensor:
+    def allocate(self, call: _SoftmaxInputs) -> Tensor:
         return call.scores.new_empty(call.scores.shape)
 
-    def run(self, backend: Backend, call: _Scores) -> Tensor:
+    def run(self, backend: Backend, call: _SoftmaxInputs) -> Tensor:
         return kernels.softmax(backend, *call)
 
-    def save(self, ctx: Context, call: _Scores, outputs: Tensor) -> None:
+    def save(self, ctx: Context, call: _SoftmaxInputs, outputs: Tensor) -> None:
         ctx.mask_shape = None if call.mask is None else call.mask.shape
         keep(ctx, outputs)
 

@@ -14,13 +14,14 @@ from rich.table import Column, Table
 
 from attnhead_ext._extras import require
 from attnhead_ext._timing import time_interleaved
-from attnhead_ext.analysis import attach, require_unused
 from attnhead_ext.cli import _outputs, _session
 from attnhead_ext.cli._curve import plot_curve
 from attnhead_ext.cli._examples import Examples, read_examples
 from attnhead_ext.cli._quality import Quality
 from attnhead_ext.cli._ranking import Ranking
 from attnhead_ext.cli._task import Batch, Task
+from attnhead_ext.heads import attach
+from attnhead_ext.pruning import require_unused
 
 ROUNDS = 4
 _RANDOM_DRAWS, _TIMED_BATCHES = 3, 3

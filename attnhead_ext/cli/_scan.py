@@ -4,16 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from attnhead_ext.analysis import (
-    attach,
-    documents,
-    json_rows,
-    page_to_send,
-    repeated_tokens,
-    text_model,
-    title_of,
-)
+from attnhead_ext.capture import text_model
 from attnhead_ext.cli import _outputs, _session
+from attnhead_ext.heads import attach
+from attnhead_ext.probing import json_rows, repeated_tokens
+from attnhead_ext.viewer import documents, page_to_send, title_of
 
 
 def scan(

@@ -12,7 +12,8 @@ from rich.console import Console
 from rich.progress import track
 
 from attnhead_ext._extras import require
-from attnhead_ext.analysis import attach, load, own_tokenizer, text_model
+from attnhead_ext.capture import own_tokenizer, text_model
+from attnhead_ext.heads import attach, load
 
 Item = TypeVar("Item")
 
@@ -23,7 +24,7 @@ TEXT = (
 
 
 def open_model(name: str, device: str) -> Any:
-    """Attached, in the class that it was saved from."""
+    """Attachment, in the class that it was saved from."""
     require("hf", "transformers")
     import transformers
 

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from attnhead_ext.analysis import Reading, draw, parse_name, title_of
+from attnhead_ext.capture import locate, parse_name
 from attnhead_ext.cli import _outputs, _session
 from attnhead_ext.cli._source import open_source
+from attnhead_ext.viewer import Reading, draw, title_of
 
 
 def show(name: str, device: str, head: str, output: Path, **source: Any) -> None:
@@ -14,7 +15,7 @@ def show(name: str, device: str, head: str, output: Path, **source: Any) -> None
     _outputs.require_writable(name, [source["file"], source["image"]], output)
     heads, document, _ = open_source(name, device, "show", **source)
     attached = heads._attached
-    index, _ = attached.locate(head)
+    index, _ = locate(attached.layers, head)
     with _session.status("drawing"):
         reading = Reading(attached, document, only_layer=index)
         draw(reading, head, f"{title_of(attached)}, head {head}", output)

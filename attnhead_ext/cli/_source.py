@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from attnhead_ext.analysis import attach, documents
 from attnhead_ext.cli import _session
+from attnhead_ext.heads import attach
+from attnhead_ext.viewer import documents
 
 
 class Opened(NamedTuple):

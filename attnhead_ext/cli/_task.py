@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from attnhead_ext.analysis import IGNORED, example_losses, most_tokens, predicts_next_token
+from attnhead_ext.capture import IGNORED, most_tokens, predicts_next_token
 from attnhead_ext.cli._examples import Examples
 from attnhead_ext.cli._quality import Quality
+from attnhead_ext.probing import example_losses
 
 Batch = dict[str, Tensor]
 _Row = dict[str, list[int]]

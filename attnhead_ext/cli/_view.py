@@ -3,9 +3,9 @@
 from typing import Any
 
 from attnhead_ext._extras import require
-from attnhead_ext.analysis import Session, new_server
 from attnhead_ext.cli import _session
 from attnhead_ext.cli._source import open_source
+from attnhead_ext.viewer import ViewerState, new_server
 
 
 def view(name: str, device: str, port: int, **source: Any) -> None:
@@ -15,7 +15,7 @@ def view(name: str, device: str, port: int, **source: Any) -> None:
     heads, document, tokenizer = open_source(name, device, "view", **source)
     with _session.status("reading"):
         scores = None if tokenizer is None else heads.scan()
-        session = Session(heads._attached, document, tokenizer, scores)
+        session = ViewerState(heads._attached, document, tokenizer, scores)
     server, address = new_server(session, port)
     print(f"Open {address}\nCtrl+C stops it.", flush=True)
     server.run()

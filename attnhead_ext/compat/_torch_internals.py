@@ -3,7 +3,7 @@
 One that has moved raises when it is used, and so breaks only the features that need it.
 """
 
-import inspect
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pkgutil import resolve_name
@@ -54,7 +54,6 @@ _BelowAutograd = _find("torch._C._AutoDispatchBelowAutograd")
 _is_forward_mode_on = _find("torch.autograd.forward_ad._is_fwd_grad_enabled")
 _set_forward_mode = _find("torch.autograd.forward_ad._set_fwd_grad_enabled")
 _saved_tensor_hooks = _find("torch._C._autograd._top_saved_tensors_default_hooks")
-_module_call = _find("torch.nn.Module._call_impl")
 _CheckpointFrame = _find("torch.utils.checkpoint._CheckpointFrame")
 _is_fx_tracing = _find("torch.fx._symbolic_trace.is_fx_symbolic_tracing")
 _state_methods = (
@@ -145,13 +144,22 @@ def below_autograd(reverse_mode: bool, forward_mode: bool) -> Iterator[None]:
         yield
 
 
-def running_modules() -> Iterator[tuple[nn.Module, FrameType]]:
-    """Those that this thread is calling, innermost first, each with the frame of that call."""
-    frame, module_call = inspect.currentframe(), _required(_module_call).__code__
-    while frame is not None:
-        if frame.f_code is module_call:
-            yield frame.f_locals["self"], frame
-        frame = frame.f_back
+def is_flex_attention(function: object) -> bool:
+    """torch's flex_attention reaches a mode only as this operator, and only if not compiled."""
+    return type(function).__name__ == "FlexAttentionHOP"
+
+
+def flex_arguments(given: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[bool, bool], float]:
+    """From that operator's: those of flex_attention up to the scale; whether the lse and the
+    largest scores are wanted; and the factor that the caller expects on those."""
+    from torch.nn.attention import flex_attention
+
+    q, k, v, score_mod, mask, scale, options = given[:7]
+    block_mask = flex_attention.BlockMask(*(mask[:2], *mask[2:10], mask[-3:-1], mask[-1]))
+    score_mod = None if score_mod is flex_attention._identity else score_mod
+    wanted = options["OUTPUT_LOGSUMEXP"], options["OUTPUT_MAX"]
+    factor = 1 if options.get("BACKEND") == "FLASH" else 1 / math.log(2)
+    return (q, k, v, score_mod, block_mask, scale), wanted, factor
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -206,6 +214,11 @@ def forward_hooks(model: nn.Module) -> Iterator[Callable[..., Any]]:
     yield from nn.modules.module._global_forward_hooks.values()
     for module in model.modules():
         yield from (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+
+
+def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own table of them, in which an assignment replaces one."""
+    return module._buffers
 
 
 def shares_memory(tensor: Tensor) -> bool:

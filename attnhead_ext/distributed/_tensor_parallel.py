@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
+from attnhead_ext.compat import stored
 from attnhead_ext.nn import MultiheadAttention
 from attnhead_ext.spec import Problem
 
@@ -34,6 +35,7 @@ def tensor_parallel(
     return shard  # type: ignore[no-any-return]
 
 
+@stored
 class TensorParallelShard(MultiheadAttention):
     _group: "dist.ProcessGroup | None"
     _elsewhere: tuple[int, int]  # how many heads the earlier and the later ranks have

@@ -7,7 +7,7 @@ from torch import Tensor
 from attnhead_ext import spec
 from attnhead_ext.flash_attn._arguments import WindowSize, flash_lse
 from attnhead_ext.flash_attn._dropout_mask import signed_weights
-from attnhead_ext.flash_attn._problems import Options, Packing, attend, of_batch, of_packed
+from attnhead_ext.flash_attn._problems import FlashOptions, Packing, attend, of_batch, of_packed
 
 
 def flash_attn_func(
@@ -25,7 +25,7 @@ def flash_attn_func(
 ) -> Any:
     """q, k, v and the result are [batch, tokens, heads, dim]."""
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return _results(of_batch(q, k, v, Options(*options, return_attn_probs)), return_attn_probs)
+    return _results(of_batch(q, k, v, FlashOptions(*options, return_attn_probs)), return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -55,7 +55,9 @@ def flash_attn_varlen_func(
         Packing("q", cu_seqlens_q, max_seqlen_q),
         Packing("k", cu_seqlens_k, max_seqlen_k),
     )
-    problem = of_packed(q, k, v, queries, keys, Options(*options, return_attn_probs), block_table)
+    problem = of_packed(
+        q, k, v, queries, keys, FlashOptions(*options, return_attn_probs), block_table
+    )
     return _results(problem, return_attn_probs, queries, keys)
 
 

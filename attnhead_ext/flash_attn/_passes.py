@@ -12,7 +12,7 @@ from torch import Tensor
 from attnhead_ext import autograd, spec
 from attnhead_ext.flash_attn._arguments import alibi_offsets, flash_lse
 from attnhead_ext.flash_attn._dropout_mask import signed_weights
-from attnhead_ext.flash_attn._problems import Options, Packing, attend, of_batch, of_packed
+from attnhead_ext.flash_attn._problems import FlashOptions, Packing, attend, of_batch, of_packed
 
 Forward = tuple[Tensor, Tensor, Tensor, Tensor]  # out, softmax_lse, S_dmask and rng_state
 
@@ -32,7 +32,7 @@ def forward(
     return_softmax: bool,
 ) -> Forward:
     window = window_size_left, window_size_right
-    options = Options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, False)
+    options = FlashOptions(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, False)
     return _forward(of_batch(q, k, v, options), return_softmax)
 
 
@@ -64,7 +64,7 @@ def varlen_forward(
             "leftpad_k and seqused_k are not taken. flash_attn_with_kvcache has both"
         )
     window = window_size_left, window_size_right
-    options = Options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, False)
+    options = FlashOptions(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, False)
     sides = Packing("q", cu_seqlens_q, max_seqlen_q), Packing("k", cu_seqlens_k, max_seqlen_k)
     problem = of_packed(q, k, v, *sides, options, block_table)
     return _forward(problem, return_softmax, *sides)
@@ -92,7 +92,7 @@ def backward(
 ) -> Tensor:
     """Writes dq, dk and dv, and returns each row's dO . O."""
     window = window_size_left, window_size_right
-    options = Options(0.0, softmax_scale, causal, window, softcap, alibi_slopes, deterministic)
+    options = FlashOptions(0.0, softmax_scale, causal, window, softcap, alibi_slopes, deterministic)
     problem = of_batch(q, k, v, options)
     return _backward(
         _with_dropout(problem, dropout_p, rng_state), dout, out, softmax_lse, (dq, dk, dv)
@@ -125,7 +125,7 @@ def varlen_backward(
     zero_tensors: bool = False,
 ) -> Tensor:
     window = window_size_left, window_size_right
-    options = Options(0.0, softmax_scale, causal, window, softcap, alibi_slopes, deterministic)
+    options = FlashOptions(0.0, softmax_scale, causal, window, softcap, alibi_slopes, deterministic)
     sides = Packing("q", cu_seqlens_q, max_seqlen_q), Packing("k", cu_seqlens_k, max_seqlen_k)
     problem = of_packed(q, k, v, *sides, options, None)
     return _backward(

@@ -12,7 +12,7 @@ from attnhead_ext.flash_attn._arguments import WindowSize, heads_first, options_
 from attnhead_ext.functional import current_observer, describe_call, describe_packed, observed
 
 
-class Options(NamedTuple):
+class FlashOptions(NamedTuple):
     dropout_p: float
     softmax_scale: float | None
     causal: bool
@@ -59,7 +59,7 @@ class Packing(NamedTuple):
             raise ValueError(f"max_seqlen_{self.side} is {self.most}, but a sequence has {found}")
 
 
-def of_batch(q: Tensor, k: Tensor, v: Tensor, options: Options) -> spec.Problem:
+def of_batch(q: Tensor, k: Tensor, v: Tensor, options: FlashOptions) -> spec.Problem:
     q, k, v = heads_first(q=q, k=k, v=v)
     problem = describe_call(
         q, k, v, None, **options.for_describing(lambda: q.shape[2], lambda: k.shape[2])
@@ -73,7 +73,7 @@ def of_packed(
     v: Tensor,
     queries: Packing,
     keys: Packing,
-    options: Options,
+    options: FlashOptions,
     block_table: Tensor | None,
 ) -> spec.Problem:
     for packing in (queries, keys):

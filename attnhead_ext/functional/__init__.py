@@ -5,7 +5,13 @@ from attnhead_ext.functional._explain import explain
 from attnhead_ext.functional._flex import flex_attention
 from attnhead_ext.functional._inputs import checked_inputs, describe_call
 from attnhead_ext.functional._merge import merge_attention
-from attnhead_ext.functional._observer import Observer, current_observer, observed, observing
+from attnhead_ext.functional._observer import (
+    AboutKeys,
+    Observer,
+    current_observer,
+    observed,
+    observing,
+)
 from attnhead_ext.functional._packed import attention_packed, describe_packed
 from attnhead_ext.functional._paged import attention_paged
 from attnhead_ext.functional._pattern import attention_pattern, head_stats
@@ -14,6 +20,7 @@ from attnhead_ext.functional._sparse_mask import sparse_mask
 from attnhead_ext.functional._stages import aggregate_values, masked_softmax, qk_scores
 
 __all__ = [
+    "AboutKeys",
     "Observer",
     "aggregate_values",
     "attention",

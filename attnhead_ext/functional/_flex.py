@@ -10,7 +10,7 @@ from attnhead_ext.compat import torch_internals
 from attnhead_ext.functional._block_mask import from_block_mask
 from attnhead_ext.functional._inputs import checked_inputs
 from attnhead_ext.functional._observer import current_observer, observed
-from attnhead_ext.functional._score_mod import Results, attend_with
+from attnhead_ext.functional._score_mod import FlexResults, attend_with
 from attnhead_ext.functional._user_functions import Function
 
 
@@ -78,7 +78,7 @@ def flex_attention(
     return (out, lse) if return_lse else out
 
 
-def _fused(problem: spec.Problem, needs_lse: bool, needs_max: bool) -> Results:
+def _fused(problem: spec.Problem, needs_lse: bool, needs_max: bool) -> FlexResults:
     out, lse = autograd.attend(problem, needs_lse)
     largest = autograd.statistics(problem, ("max_logit",), None).max_logit if needs_max else None
-    return Results(observed(problem, out), lse, largest)
+    return FlexResults(observed(problem, out), lse, largest)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -10,13 +11,23 @@ from torch.compiler import is_dynamo_compiling
 from attnhead_ext.spec import Problem
 
 
+class AboutKeys(NamedTuple):
+    """What MultiheadAttention knows of them, and a Problem does not say."""
+
+    added: int = 0  # so many at the end are no tokens
+    padding: Tensor | None = None  # its key_padding_mask
+
+
+_NOTHING_KNOWN = AboutKeys()
+
+
 class Observer:
     def needed(self, problem: Problem) -> Problem:
         """What must be computed of the next call. `attended` then gets that, and makes it whole."""
         return problem
 
-    def attended(self, problem: Problem, out: Tensor, added_keys: int) -> Tensor:
-        """Returns what takes the place of `out`. The last `added_keys` keys are no tokens."""
+    def attended(self, problem: Problem, out: Tensor, keys: AboutKeys) -> Tensor:
+        """Returns what takes the place of `out`."""
         return out
 
     def patterns(self, computed: Tensor) -> Tensor:
@@ -27,20 +38,20 @@ class Observer:
         """`aggregate_values` was called."""
 
 
-class _Thread(threading.local):
+class _ObserverOfThread(threading.local):
     observer: Observer | None = None
 
 
-_thread = _Thread()
+_thread = _ObserverOfThread()
 
 
 def current_observer() -> Observer | None:
     return None if is_dynamo_compiling() else _thread.observer
 
 
-def observed(problem: Problem, out: Tensor, added_keys: int = 0) -> Tensor:
+def observed(problem: Problem, out: Tensor, keys: AboutKeys = _NOTHING_KNOWN) -> Tensor:
     observer = current_observer()
-    return out if observer is None else observer.attended(problem, out, added_keys)
+    return out if observer is None else observer.attended(problem, out, keys)
 
 
 @contextmanager

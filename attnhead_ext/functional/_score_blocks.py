@@ -16,7 +16,7 @@ _SCORES_PER_BLOCK = {"cpu": 1 << 21, "cuda": 1 << 24}  # to stay in the cache, o
 _FEWEST_ROWS = CELL_QUERIES
 
 
-class Block(NamedTuple):
+class ScoreBlock(NamedTuple):
     queries: tuple[slice, slice, slice]  # of [batch, heads, queries]
     kv_heads: tuple[slice, slice]
     keys: slice | Tensor  # those of the cells that some of its queries see
@@ -47,7 +47,7 @@ class Block(NamedTuple):
         return [scores.where(shown, scores.detach()[place]), b, h, i, j]
 
 
-def blocks_of(problem: Problem) -> Iterator[Block]:
+def blocks_of(problem: Problem) -> Iterator[ScoreBlock]:
     (batch, heads, queries, _), keys, device = problem.q.shape, problem.keys, problem.q.device
     budget, group = _SCORES_PER_BLOCK[device.type], heads // problem.kv_heads
     # Each size fills what the ones before it leave. Heads are whole groups, or part of one.
@@ -69,7 +69,7 @@ def blocks_of(problem: Problem) -> Iterator[Block]:
             spread = [
                 x.view([-1 if dim == at else 1 for dim in range(4)]) for at, x in enumerate(own)
             ]
-            yield Block((b, h, i), kv_heads, j, spread, shown)
+            yield ScoreBlock((b, h, i), kv_heads, j, spread, shown)
 
 
 def _live_keys(problem: Problem, b: slice, h: slice, i: slice) -> tuple[Tensor, Tensor | None]:

@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from attnhead_ext import autograd
-from attnhead_ext.functional._score_blocks import Block, blocks_of
+from attnhead_ext.functional._score_blocks import ScoreBlock, blocks_of
 from attnhead_ext.functional._user_functions import Function, Probe, broadcast_call
 from attnhead_ext.spec import Problem
 
 
-class Results(NamedTuple):
+class FlexResults(NamedTuple):
     out: Tensor
     lse: Tensor | None
     max_scores: Tensor | None
@@ -25,7 +25,7 @@ class Results(NamedTuple):
 
 def attend_with(
     score_mod: Function, problem: Problem, needs_lse: bool, needs_max: bool
-) -> Results | None:
+) -> FlexResults | None:
     """The problem has one batch dimension, some scores, and only a scale and a sparse mask.
 
     None if no pair is visible.
@@ -42,10 +42,12 @@ def attend_with(
             "score_mod reads a tensor that requires a gradient under no_grad, or hands it whole to "
             "an autograd Function. Detach it, or index it first"
         )
-    call = _Call(score_mod, pair, probe.steps, [*probe.captured], problem, needs_lse, needs_max)
+    call = _ModifiedCall(
+        score_mod, pair, probe.steps, [*probe.captured], problem, needs_lse, needs_max
+    )
     # In 16 bits, a gradient that many scores add to would lose most of them.
     wide = [x.float() if x.requires_grad and x.element_size() == 2 else x for x in probe.captured]
-    return Results(*_WithScoreMod.apply(call, problem.q, problem.k, problem.v, *wide))
+    return FlexResults(*_WithScoreMod.apply(call, problem.q, problem.k, problem.v, *wide))
 
 
 def _visible_pair(problem: Problem) -> list[Tensor] | None:
@@ -63,7 +65,7 @@ def _probe(score_mod: Function, problem: Problem, pair: list[Tensor]) -> Probe:
     return Probe("score_mod", score_mod, [score, *map(Tensor.clone, pair)])
 
 
-class _Call(NamedTuple):
+class _ModifiedCall(NamedTuple):
     score_mod: Function
     pair: list[Tensor]  # that it is probed at
     steps: list[object]  # of that probe
@@ -74,8 +76,11 @@ class _Call(NamedTuple):
 
 
 def _attend(
-    block: Block, call: _Call, inputs: list[Tensor], substitutes: Mapping[Tensor, Tensor]
-) -> Results:
+    block: ScoreBlock,
+    call: _ModifiedCall,
+    inputs: list[Tensor],
+    substitutes: Mapping[Tensor, Tensor],
+) -> FlexResults:
     (q, k, v), shown = inputs, block.shown
     with torch.autocast(q.device.type, enabled=False):
         scores = autograd.per_head_product(q, k.mT, call.problem.scale)
@@ -83,17 +88,19 @@ def _attend(
         logits = modified.to(scores.dtype)
         out = autograd.per_head_product(autograd.softmax(logits, shown), v, 1.0)
     if not (call.needs_lse or call.needs_max):
-        return Results(out, None, None)
+        return FlexResults(out, None, None)
     logits = logits if shown is None else logits.where(shown, -math.inf)
     largest = logits.detach().amax(-1)
     is_blind = largest == -math.inf  # whose lse would have a gradient of NaN
     lse = logits.masked_fill(is_blind[..., None], 0).logsumexp(-1).masked_fill(is_blind, -math.inf)
-    return Results(out, lse, largest)
+    return FlexResults(out, lse, largest)
 
 
 class _WithScoreMod(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, q: Tensor, k: Tensor, v: Tensor, *captured: Tensor) -> Any:
+    def forward(
+        ctx: Any, call: _ModifiedCall, q: Tensor, k: Tensor, v: Tensor, *captured: Tensor
+    ) -> Any:
         dtype = call.problem.arithmetic
         ctx.call = call._replace(problem=call.problem._replace(q=None, k=None, v=None))  # type: ignore[arg-type]
         ctx.save_for_backward(q, k, v, *captured)
@@ -145,8 +152,8 @@ class _WithScoreMod(torch.autograd.Function):
 
 
 def _add_gradients(
-    block: Block,
-    own: Results,
+    block: ScoreBlock,
+    own: FlexResults,
     of_results: Sequence[Tensor | None],
     inputs: list[Tensor],
     sums: list[Tensor | None],

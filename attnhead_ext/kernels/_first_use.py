@@ -20,11 +20,11 @@ from attnhead_ext.kernels._check_rows import FAILURES, UNFINISHED
 from attnhead_ext.kernels._verdict import Setup, Verdict
 
 
-class _Thread(threading.local):
+class _TracingOfThread(threading.local):
     is_tracing = False
 
 
-_thread = _Thread()
+_thread = _TracingOfThread()
 _one_check_at_a_time = threading.Lock()
 _known: dict[Setup, Verdict] = {}  # each lasts for the process, recorded or not
 _awaiting_backward: WeakSet[torch.UntypedStorage] = WeakSet()

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from attnhead_ext import _dropout, autograd, spec
-from attnhead_ext.compat import torch_internals
-from attnhead_ext.functional import checked_inputs, current_observer, observed
+from attnhead_ext.compat import stored_function, torch_internals
+from attnhead_ext.functional import AboutKeys, checked_inputs, current_observer, observed
 from attnhead_ext.nn import _torch_arguments
 from attnhead_ext.nn._head import AttentionHead
 from attnhead_ext.nn._low_rank import LowRank
@@ -49,7 +49,7 @@ class MultiheadAttention(torch_internals.WithOwnState, nn.MultiheadAttention):
     def _add_own_parts(self) -> None:
         self._kept = tuple(range(self.num_heads))
         self.register_parameter("gates", None)
-        self.register_forward_pre_hook(_stay_out_of_the_fast_path)
+        self.register_forward_pre_hook(stay_out_of_the_fast_path)
 
     @property
     def heads(self) -> tuple[int, ...]:
@@ -72,7 +72,7 @@ class MultiheadAttention(torch_internals.WithOwnState, nn.MultiheadAttention):
             options = (key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)
             return _torch_arguments.on_nested(self, self.forward, query, key, value, *options)
         problem = self._problem(query, key, value, key_padding_mask, attn_mask, is_causal)
-        per_head, weights = self._attend(problem, need_weights)
+        per_head, weights = self._attend(problem, need_weights, key_padding_mask)
         out = self._mixed(self._like(query, per_head).flatten(-2))
         if weights is None:
             return out, None
@@ -86,7 +86,8 @@ class MultiheadAttention(torch_internals.WithOwnState, nn.MultiheadAttention):
 
     def contributions(self, query: Tensor, key: Tensor, value: Tensor, **masks: Any) -> Tensor:
         """[heads, *output shape]: what each head adds. The output is their sum and the bias."""
-        per_head, _ = self._attend(self._problem(query, key, value, **masks), False)
+        problem = self._problem(query, key, value, **masks)
+        per_head, _ = self._attend(problem, False, masks.get("key_padding_mask"))
         return torch.einsum("...hd,hde->h...e", self._like(query, per_head), self._W_O())
 
     def head(self, number: int, causal: bool = False) -> AttentionHead:
@@ -216,12 +217,14 @@ class MultiheadAttention(torch_internals.WithOwnState, nn.MultiheadAttention):
         seeds = seeds if self.num_heads == self._built_heads else spec.select(seeds, 1, self._kept)
         return problem._replace(dropout_p=spec.checked_rate("dropout", self.dropout), seeds=seeds)
 
-    def _attend(self, problem: Problem, need_weights: bool) -> tuple[Tensor, Tensor | None]:
+    def _attend(
+        self, problem: Problem, need_weights: bool, padding: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
         """The gated outputs, [batch, queries, heads, head_dim], and the patterns."""
         out, weights = (
             autograd.attend_densely(problem) if need_weights else autograd.attend(problem, False)
         )
-        out = observed(problem, out, self._added_keys).transpose(1, 2)
+        out = observed(problem, out, AboutKeys(self._added_keys, padding)).transpose(1, 2)
         if weights is not None and (observer := current_observer()) is not None:
             weights = observer.patterns(weights)
         return out if self.gates is None else out * self.gates[:, None].to(out.dtype), weights
@@ -256,24 +259,33 @@ class MultiheadAttention(torch_internals.WithOwnState, nn.MultiheadAttention):
                     f"{prefix}{KEPT_HEADS} is {kept}, which does not go with {prefix}out_proj."
                     f"weight, or with this module's heads, {list(self._kept)}"
                 )
+            missing = [x for x in self.state_dict() if prefix + x not in state]
+            missing = [x for x in missing if x not in (KEPT_HEADS, "gates")]
+            if missing and len(kept) < self.num_heads:
+                raise ValueError(f"the state is of a pruned module, and lacks {prefix}{missing[0]}")
             self.prune(set(self._kept) - set(kept))
         if prefix + "gates" in state:
             self.add_gates()
 
 
+def require_prunable(module: nn.MultiheadAttention) -> None:
+    if not (isinstance(module, MultiheadAttention) or type(module) is nn.MultiheadAttention):
+        raise NotImplementedError(
+            f"{type(module).__name__} is a subclass of MultiheadAttention, whose code may need "
+            "all its heads. Derive it from attnhead_ext.MultiheadAttention"
+        )
+
+
 def as_ours(module: nn.MultiheadAttention) -> MultiheadAttention:
     """Turns torch's module into ours, in place. Only ours can do with fewer heads."""
     if not isinstance(module, MultiheadAttention):
-        if type(module) is not nn.MultiheadAttention:
-            raise NotImplementedError(
-                f"{type(module).__name__} is a subclass of MultiheadAttention, whose code may need "
-                "all its heads. Derive it from attnhead_ext.MultiheadAttention"
-            )
+        require_prunable(module)
         module.__class__ = MultiheadAttention
         assert isinstance(module, MultiheadAttention)
         module._add_own_parts()
     return module
 
 
-def _stay_out_of_the_fast_path(*_: Any) -> None:
+@stored_function
+def stay_out_of_the_fast_path(*_: Any) -> None:
     """In eval mode TransformerEncoderLayer runs its own attention, unless a module has a hook."""

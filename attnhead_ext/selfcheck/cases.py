@@ -43,7 +43,7 @@ class Job(Enum):
 _WITHOUT_GRADIENTS = (Job.PROMPT, Job.DECODING, Job.APPENDING)
 
 
-class Options(Enum):
+class CaseOptions(Enum):
     """Every call is causal too. Past `kv_lengths`, K and V hold NaN."""
 
     NONE = "causal"
@@ -85,7 +85,7 @@ class Case:
     job: Job
     dtype: torch.dtype
     dim: int
-    options: Options = Options.NONE
+    options: CaseOptions = CaseOptions.NONE
     column_major: bool = False
     group: int = 2  # the heads that share a KV head
     launch: launches.Launch = launches.at_once
@@ -143,7 +143,7 @@ class Case:
             queries, keys = 3, cached_keys
         if self.job is Job.APPENDING:
             queries = keys = appending.TOKENS
-        if self.options is Options.PACKED:
+        if self.options is CaseOptions.PACKED:
             batch, queries = 1, keys
 
         def random(heads: int, tokens: int) -> Tensor:
@@ -157,21 +157,21 @@ class Case:
         if self.storage is Storage.INT8_PAGES:
             k, v = paging.exact_in_int8(k), paging.exact_in_int8(v)
         inputs, options = [q, k, v], dict[str, Any](causal=True)
-        if self.options is Options.BIAS:
+        if self.options is CaseOptions.BIAS:
             inputs.append(torch.randn(heads, queries, keys, device=device).to(q))
-        if self.options is Options.PADDING:  # at both ends, and in each entry another
+        if self.options is CaseOptions.PADDING:  # at both ends, and in each entry another
             key, number = (torch.arange(n, device=device) for n in (keys, batch))
             options["mask"] = (key >= 70 * number.view(-1, 1, 1, 1) + 3) & (key < keys - 40)
-        if self.options is Options.PACKED:  # one sequence is empty, and one has a single token
+        if self.options is CaseOptions.PACKED:  # one sequence is empty, and one has a single token
             options["offsets"] = torch.tensor([0, 0, keys - 41, keys - 40, keys], device=device)
-        if self.options is Options.ALL and self.storage is Storage.DENSE:
+        if self.options is CaseOptions.ALL and self.storage is Storage.DENSE:
             options["mask"] = torch.rand(queries, keys, device=device) < 0.7
-        if self.options is Options.ALL and self.job is not Job.STAGES:
+        if self.options is CaseOptions.ALL and self.job is not Job.STAGES:
             per_head = torch.linspace(0.1, 0.02, heads, device=device)
             options |= {"window": (100, 0), "keep_first": 3, "softcap": 5.0}
             options |= {"alibi_slopes": per_head, "sinks": per_head}
             options |= {"dropout_p": 0.1} if self.job is Job.TRAINING else {}
-        if self.options in (Options.CACHE, Options.ALL) and self.job is not Job.STAGES:
+        if self.options in (CaseOptions.CACHE, CaseOptions.ALL) and self.job is not Job.STAGES:
             lengths = [keys // (entry + 1) - 5 for entry in range(batch)]
             options["kv_lengths"] = torch.tensor(lengths, device=device)
             for entry, length in enumerate(lengths):
@@ -185,9 +185,9 @@ class Case:
         pair: tuple[_accuracy.Function, ...] = (ah.attention, ah.reference.attention)
         if self.job is Job.STAGES:
             pair = (staged_attention, ah.reference.attention)
-        if self.options is Options.SPARSE:
+        if self.options is CaseOptions.SPARSE:
             pair = (_with_sparse_mask, _with_its_dense_form)
-        if self.options is Options.PACKED:
+        if self.options is CaseOptions.PACKED:
             pair = (_packed, _masked_by_sequence)
         if self.storage is not Storage.DENSE:
             in_pages = partial(paging.attention_in_pages, int8=self.storage is Storage.INT8_PAGES)

@@ -7,7 +7,7 @@ import torch
 
 from attnhead_ext.kernels import families
 from attnhead_ext.selfcheck import launches
-from attnhead_ext.selfcheck.cases import Case, Job, Options, Storage
+from attnhead_ext.selfcheck.cases import Case, CaseOptions, Job, Storage
 from attnhead_ext.selfcheck.large_calls import LargeCall
 
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -35,7 +35,7 @@ def cases_of(family: str, is_quick: bool = False) -> Iterator[Case]:
         dims: dict[torch.dtype, tuple[int, ...]]
         dims = {torch.float16: (8, 128, 200), torch.bfloat16: (56, 128, 136)}
         dims |= {} if family == families.SM90_FUSED else {torch.float32: (60, 128)}
-        for own, options in itertools.product(dims, (Options.NONE, Options.ALL)):
+        for own, options in itertools.product(dims, (CaseOptions.NONE, CaseOptions.ALL)):
             # Backward stores dK and dV in another way when it splits a group over blocks.
             group = 1 if (jobs[0], own) == (Job.TRAINING, torch.float16) else 2
             yield from (Case(jobs[0], own, own_dim, options, group=group) for own_dim in dims[own])
@@ -45,18 +45,18 @@ def cases_of(family: str, is_quick: bool = False) -> Iterator[Case]:
         jobs = [Job.STAGES] if family == families.STAGES else jobs
         for job, own in itertools.product(jobs, _DTYPES):
             yield Case(job, own, 264 if job is Job.TRAINING else dim)
-            yield Case(job, own, dim + 1, Options.ALL, column_major=True)
+            yield Case(job, own, dim + 1, CaseOptions.ALL, column_major=True)
     yield from _paged_cases(family)
-    for job, options in itertools.product(jobs, (Options.SPARSE, Options.PADDING)):
+    for job, options in itertools.product(jobs, (CaseOptions.SPARSE, CaseOptions.PADDING)):
         if job in (Job.TRAINING, Job.DECODING):
             yield Case(job, dtype, dim, options)
     if Job.TRAINING in jobs:
-        yield Case(Job.TRAINING, dtype, dim, Options.BIAS)
-        yield Case(Job.TRAINING, dtype, dim, Options.PACKED)
+        yield Case(Job.TRAINING, dtype, dim, CaseOptions.BIAS)
+        yield Case(Job.TRAINING, dtype, dim, CaseOptions.PACKED)
         yield Case(Job.TRAINING, dtype, dim, launch=launches.in_deterministic_mode)
     ways = () if is_quick else (launches.on_a_side_stream, launches.in_a_graph)
     for launch, job in itertools.product(ways, jobs):
-        options = Options.NONE if job is Job.STAGES else Options.CACHE
+        options = CaseOptions.NONE if job is Job.STAGES else CaseOptions.CACHE
         yield Case(job, dtype, dim, options, launch=launch)
         if job is Job.DECODING:
             yield Case(job, dtype, dim, options, launch=launch, storage=Storage.PAGES)
@@ -72,8 +72,8 @@ def _paged_cases(family: str) -> Iterator[Case]:
         families.BLOCKWISE: (Job.DECODING, [(x, 41) for x in _DTYPES], Storage.INT8_PAGES),
     }.get(family, (Job.PROMPT, [], Storage.PAGES))
     for dtype, dim in shapes:
-        yield Case(job, dtype, dim, Options.CACHE, storage=Storage.PAGES)
-        yield Case(job, dtype, dim, Options.ALL, storage=with_options)
+        yield Case(job, dtype, dim, CaseOptions.CACHE, storage=Storage.PAGES)
+        yield Case(job, dtype, dim, CaseOptions.ALL, storage=with_options)
 
 
 def busy_calls(family: str, multiprocessors: int, tokens: int) -> Iterator[LargeCall]:

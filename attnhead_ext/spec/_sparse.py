@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from attnhead_ext.compat import stored
 from attnhead_ext.spec._inputs import with_dimensions
 from attnhead_ext.spec._require import Named, require_same_device
 
@@ -13,6 +14,7 @@ CELL_QUERIES, CELL_KEYS = 64, 32
 HIDDEN, SHOWN = 0, 1  # the first two rows of the bits, which all such cells share
 
 
+@stored
 @dataclass(frozen=True, eq=False, repr=False)
 class SparseMask:
     """Made by `sparse_mask`. It stands for a boolean [batch, heads, queries, keys]."""

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from attnhead_ext.compat import stored
+
 
 class HeadStats(NamedTuple):
     """Each is [..., heads, queries], but those of keys are [..., heads, keys].
@@ -24,6 +26,7 @@ class HeadStats(NamedTuple):
         return None
 
 
+@stored
 class HeadStatsWithKeyMax(HeadStats):
     key_max: Tensor | None = None
     # With this, torch would take it for a plain named tuple, and rebuild it from the five fields.

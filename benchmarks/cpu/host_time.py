@@ -18,6 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # for what the benchmarks share
 import attnhead_ext as ah
 from attnhead_ext._timing import time_interleaved
+from attnhead_ext.capture import name_of_cache_argument
 from command_line import Run, markdown_table, start
 
 NEW_TOKENS = (32, 256)  # after a prompt of 8
@@ -60,7 +61,7 @@ def generation(run: Run) -> Iterator[Comparison]:
     torchs = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
     ours = copy.deepcopy(torchs.to(run.device, run.dtype).eval())
     heads, ids = ah.attach(ours), torch.randint(3, 64, (1, 8), device=run.device)
-    cache_argument = ah.hf.name_of_cache_argument(ours)
+    cache_argument = name_of_cache_argument(ours)
 
     def generate(model: Any, count: int, new_cache: Callable[[], object] = lambda: None) -> object:
         counts = {"min_new_tokens": count, "max_new_tokens": count}

@@ -20,8 +20,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # for what the benchmarks share
 import attnhead_ext as ah
-from attnhead_ext.analysis import _compress
-from attnhead_ext.hf import name_of_cache_argument
+from attnhead_ext.caches import score
+from attnhead_ext.capture import name_of_cache_argument
 from command_line import markdown_table, start
 
 DEPTHS = (0.1, 0.35, 0.6, 0.8)
@@ -88,7 +88,7 @@ def contexts_of(text: str, tokenizer: Any, count: int, tokens: int) -> Iterator[
 
 def caches_of(heads: Any, ids: Tensor) -> Iterator[Any]:
     """One for each cut, as `compress` makes them. The keys are scored once for all."""
-    scored = _compress.score(heads._attached, ids)
+    scored = score(heads._attached, ids)
     age = torch.arange(ids.shape[1], device=ids.device).float()
     latest = replace(scored, scores={layer: age.expand_as(x) for layer, x in scored.scores.items()})
     for cut in CUTS:

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # for what the benchmarks share
 import attnhead_ext as ah
 from attnhead_ext._timing import time_interleaved
-from attnhead_ext.hf import name_of_cache_argument
+from attnhead_ext.capture import name_of_cache_argument
 from command_line import Run, markdown_table, start
 from machine import peak_memory
 

@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 import attnhead_ext as ah
 import models
+from attnhead_ext.capture import blocks_of
 from models import assert_near
 
 
@@ -48,7 +49,7 @@ def test_circuits_explain_a_head_from_the_stream_before_its_norm(kind):
     model, seen = without_biases(kind), {}
     heads = ah.attach(model)
     heads.prune([f"1.{head}" for head in (0, 1, 2, 3, 5)])
-    family = heads._attached.blocks("")[0].family
+    family = blocks_of(heads._attached, "")[0].family
     blocks = [model.get_submodule(x.removesuffix(f".{family.attention}")) for x in heads.layers]
     norm = blocks[0 if family.first_norm else 1].get_submodule(family.norm)
     norm.register_forward_pre_hook(lambda _, given: seen.update(x=given[0]))

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
+from torch.nn import functional
 
 import any_models
 import attnhead_ext as ah
@@ -122,14 +123,13 @@ def test_a_sweep_repeats_nothing_that_a_patch_cannot_change(monkeypatch):
     pair.source["input_ids"] = torch.cat(
         [pair.inputs["input_ids"][:, :37], torch.ones(3, 3).long()], 1
     )
-    parts = [x.mlp for x in pair.model.model.layers]
-    forward = type(parts[0]).forward
+    parts, linear = [x.mlp.up_proj.weight for x in pair.model.model.layers], functional.linear
 
-    def counted(part, x):  # a hook would switch the shortcuts off
-        rows[part] += x.shape[:2].numel()
-        return forward(part, x)
+    def counted(x, weight, bias):  # a hook would switch the shortcuts off
+        rows[weight] += x.shape[:2].numel()
+        return linear(x, weight, bias)
 
-    monkeypatch.setattr(type(parts[0]), "forward", counted)
+    monkeypatch.setattr(functional, "linear", counted)
     assert_near(effects(pair), exact(pair), 1e-4)
     once = 3 * (40 + 40 + 37 + 2 * 3)  # the source, the inputs, the prefix, and a check
     assert [rows[x] - once for x in parts] == [6 * 3 * 3 * layers for layers in (1, 2, 3)]

@@ -240,16 +240,19 @@ def test_a_long_generation_is_recorded_in_linear_memory():
 def test_a_cache_that_is_cut_back(kept, is_known):
     model, ids = models.small("llama", num_hidden_layers=1), tokens(50)
     heads, cache = ah.attach(model), transformers.DynamicCache()
-    with heads.record() as recording:
+    with heads.record() as recording, heads.record(stats=["entropy"]) as of_queries:
         for piece in ids.split([4] + [1] * 46, 1):
             model(piece, past_key_values=cache)
         cache.crop(kept - 50)
         model(ids[:, kept : kept + 1], past_key_values=cache)
     with heads.record() as whole:
         model(ids[:, : kept + 1])
-    found, expected = recording.stats(0), whole.stats(0)
-    assert_close(found.entropy, expected.entropy)
-    assert_close(found.key_mass, expected.key_mass * (1 if is_known else torch.nan), equal_nan=True)
+    assert_close(of_queries.stats(0).entropy, whole.stats(0).entropy)
+    if is_known:
+        assert_close(recording.stats(0).key_mass, whole.stats(0).key_mass)
+    else:
+        with pytest.raises(NotImplementedError, match="key_mass counts queries that were taken"):
+            recording.stats(0)
 
 
 def test_the_largest_logit():

@@ -6,7 +6,7 @@ import transformers
 
 import attnhead_ext as ah
 import models
-from attnhead_ext.hf import _backend
+from attnhead_ext.capture._transformers import backend
 from models import DECODERS, assert_near
 from targets import CUDA_TARGETS, LargestTensor, on
 
@@ -217,7 +217,7 @@ def test_a_mask_of_no_known_kind_and_one_that_a_model_computes_on():
 
     mask = make(config, x, None, None, or_mask_function=lambda b, h, q, k: k < 3)
     q, k, v = torch.randn(3, 2, 4, 6, 8)
-    out, _ = _backend.attention(torch.nn.Identity(), q, k, v, mask)
+    out, _ = backend.attention(torch.nn.Identity(), q, k, v, mask)
     assert_near(
         out.transpose(1, 2), ah.reference.attention(q, k, v, causal | (torch.arange(6) < 3))
     )
@@ -231,7 +231,7 @@ def test_without_a_mask_the_arguments_decide():
         ({"is_causal": False}, {}),
         ({"sliding_window": 3}, {"window": (2, 0)}),
     ]:
-        out, _ = _backend.attention(module, q, k, v, None, **given)
+        out, _ = backend.attention(module, q, k, v, None, **given)
         assert_near(out.transpose(1, 2), ah.reference.attention(q, k, v, **meaning))
 
 

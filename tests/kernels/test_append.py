@@ -5,14 +5,15 @@ from functools import partial
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AttentionInterface
 
 import attnhead_ext as ah
 import caches
 import emulator
 import models
 from attnhead_ext import autograd, spec
+from attnhead_ext.capture._transformers import backend
 from attnhead_ext.flash_attn import flash_attn_with_kvcache
-from attnhead_ext.hf import _backend
 from attnhead_ext.selfcheck import cases
 from machine_code import short_name
 from targets import CPU_TARGETS, each_dtype, on
@@ -166,12 +167,12 @@ def test_a_padded_step_from_our_caches_takes_three_launches_a_layer(
 
     def counted(*arguments, **options):
         result, launches = launches_of(
-            partial(_backend.attention, *arguments, **options), is_watched
+            partial(backend.attention, *arguments, **options), is_watched
         )
         by_layer.append(launches)
         return result
 
-    monkeypatch.setitem(_backend.AttentionInterface._global_mapping, ah.hf.BACKEND, counted)
+    monkeypatch.setitem(AttentionInterface._global_mapping, "attnhead", counted)
     with emulator.emulating(80):
         found = caches.in_steps(model, cache, given, [1] * 4)
     models.assert_near(found, expected, 1e-3 if how == "int8" else 2e-5)

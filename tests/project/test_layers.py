@@ -4,6 +4,8 @@ import ast
 import re
 import subprocess
 import sys
+from collections import Counter
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -12,17 +14,31 @@ from transformers import PretrainedConfig, masking_utils
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 import attnhead_ext as ah
-from attnhead_ext.compat import _torch_internals
-from attnhead_ext.hf import _transformers_internals
+from attnhead_ext.compat import _torch_internals, _transformers_internals
 
 PACKAGE = Path(ah.__file__).parent
 FILES = {
     str(path.relative_to(PACKAGE)): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")
 }
-# Each may import only those before it.
-LAYERS = """_C compat _extras _dropout reference spec kernels autograd functional _timing _unfused
-    _accuracy flash_attn nn distributed hooks hf analysis
-    _released_names __init__ selfcheck cli __main__""".split()  # noqa: SIM905
+# Each may import only those on the lines before its own.
+LINES = """_C
+    compat
+    _extras _dropout
+    reference spec
+    kernels
+    autograd
+    functional
+    _timing _unfused
+    _accuracy flash_attn nn
+    distributed capture
+    probing hf
+    viewer circuits pruning caches
+    heads
+    __init__
+    selfcheck
+    cli
+    __main__"""
+LAYERS = {name: at for at, line in enumerate(LINES.splitlines()) for name in line.split()}
 
 
 def imports(tree):
@@ -44,14 +60,40 @@ def test_imports_run_down_and_use_only_what_a_package_exports(file):
     for library, *path in imports(FILES[file]):
         layer, *inside = path or ["__init__"]
         if library == "attnhead_ext" and layer != own:
-            assert LAYERS.index(layer) < LAYERS.index(own), f"{file} imports {layer}"
+            assert LAYERS[layer] < LAYERS[own], f"{file} imports {layer}"
             assert not any(map(is_private, inside)), f"{file} reaches into {layer}"
             assert layer != "_C" or file == "kernels/_build.py"
 
 
+def test_no_files_import_one_another():
+    def file_of(path):
+        while path and not {f"{'/'.join(path)}.py", f"{'/'.join(path)}/__init__.py"} & FILES.keys():
+            path = path[:-1]
+        own = f"{'/'.join(path)}.py"
+        return own if own in FILES else "/".join([*path, "__init__.py"])
+
+    needs = {
+        file: {file_of(x[1:]) for x in imports(tree) if x[0] == "attnhead_ext" and x[1:2] != ["_C"]}
+        for file, tree in FILES.items()
+    }
+    assert len([*TopologicalSorter(needs).static_order()]) == len(FILES)
+
+
+def test_no_two_classes_share_a_name():
+    nodes = (x for tree in FILES.values() for x in ast.walk(tree))
+    counts = Counter(x.name.lstrip("_") for x in nodes if isinstance(x, ast.ClassDef))
+    assert [name for name, count in counts.items() if count > 1] == []
+
+
+def test_only_the_search_for_checkpoints_reads_frames():
+    reading = r"currentframe|_getframe|f_locals|co_names|inspect\.stack"
+    found = {file for file in FILES if re.search(reading, (PACKAGE / file).read_text())}
+    assert found == {"autograd/_checkpoints.py", "compat/_torch_internals.py"}
+
+
 def test_private_names_of_other_libraries_stand_in_two_files():
     """A private attribute that none of our files defines is another library's."""
-    internals = ("compat/_torch_internals.py", "hf/_transformers_internals.py")
+    internals = ("compat/_torch_internals.py", "compat/_transformers_internals.py")
     nodes = [
         (file, x) for file, tree in FILES.items() if file not in internals for x in ast.walk(tree)
     ]
@@ -115,8 +157,7 @@ def test_transformers_collects_outputs_in_the_same_place():
 
 
 def test_transformers_layers_look_up_their_backend_under_the_same_name():
-    layer = object.__new__(LlamaAttention)
-    assert _transformers_internals.calls_a_backend(layer), "ALL_ATTENTION_FUNCTIONS"
+    assert _transformers_internals.can_call_a_backend(LlamaAttention), "ALL_ATTENTION_FUNCTIONS"
 
 
 @pytest.mark.parametrize("maker", _transformers_internals.MASK_MAKERS)

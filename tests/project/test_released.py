@@ -1,6 +1,7 @@
 """What users stored with a released version opens, whole. That version's own code stores it."""
 
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -13,11 +14,13 @@ from torch.testing import assert_close
 import attnhead_ext as ah
 import models
 import stored
+from any_models import tokens
 
 ROOT = Path(__file__).resolve().parents[2]
 RELEASES = {"494a267": 6, "909defe": 9}  # with how many operators each had
 
 each_kind = pytest.mark.parametrize("kind", stored.PRUNED)
+since_format_2 = pytest.mark.parametrize("folder", ["909defe"], indirect=True)
 
 
 @pytest.fixture(scope="module", params=RELEASES)
@@ -25,12 +28,22 @@ def folder(request, tmp_path_factory):
     command = ["git", "archive", request.param, "attnhead_ext"]
     archive = subprocess.run(command, cwd=ROOT, capture_output=True)
     if archive.returncode != 0:
-        pytest.skip(f"this copy has no history back to {request.param}")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            f"this copy has no history back to {request.param}"
+        )
     path = tmp_path_factory.mktemp("released")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=path, check=True)
-    environment = os.environ | {"PYTHONPATH": str(path)}
+    for kind in ("own", "phi3"):
+        torch.save(narrowed(kind).state_dict(), path / f"narrow {kind}.pt")
+    environment = os.environ | {"PYTHONPATH": f"{path}:{ROOT / 'examples'}"}
     subprocess.run([sys.executable, stored.__file__, path], cwd=path, env=environment, check=True)
     return path
+
+
+def narrowed(kind):
+    model, heads = stored.narrowed(kind)
+    heads.prune(["0.1", "2.3"])
+    return model
 
 
 def unpickled(path):
@@ -126,6 +139,44 @@ def test_pickled_functions_and_results(folder):
     assert_close(results["circuit"].full(), stored.modules()["pruned"].qk_circuit().full())
     assert results["scores"].induction.top(2) == ["0.0", "1.1"]
     assert "0.0 (1.00)" in str(results["scores"])
+
+
+def test_pickled_recordings(folder):
+    recording, as_it_was_read = unpickled(folder / "recording.pt")
+    assert_close(stored.read(recording), as_it_was_read, equal_nan=True)
+    assert recording.pattern("1.1").std() > 0.1
+
+
+@since_format_2
+@pytest.mark.parametrize("kind", ["own", "phi3"])
+def test_pickled_models_with_narrowed_projections(folder, kind):
+    def logits(model):
+        with ah.attach(model).ablate("1.0"):
+            return getattr(outputs := model(tokens()), "logits", outputs)
+
+    found, expected = unpickled(folder / f"narrowed {kind}.pt"), narrowed(kind)
+    assert_close(logits(found), logits(expected))
+    assert_close(
+        ah.attach(found).scan().entropy, ah.attach(expected).scan().entropy, equal_nan=True
+    )
+    ah.attach(expected).prune("1.5")
+    found.load_state_dict(expected.state_dict())
+    assert_close(logits(pickle.loads(pickle.dumps(found))), logits(expected))
+    ah.attach(found).detach()
+    assert not [x for x in vars(found).values() if "attnhead" in type(x).__module__]
+
+
+@since_format_2
+def test_pickled_caches_and_masks(folder):
+    def written(model, caches):
+        options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+        outputs = (model.generate(tokens(40), past_key_values=x, **options) for x in caches)
+        return [x.logits for x in outputs], [x.kept for x in caches]
+
+    assert_close(written(*unpickled(folder / "caches.pt")), written(*stored.with_caches()))
+    q = torch.randn(1, 2, 70, 8)
+    found = ah.attention(q, q, q, unpickled(folder / "mask.pt"))
+    assert_close(found, ah.attention(q, q, q, causal=True))
 
 
 def test_exported_programs(folder):

@@ -11,7 +11,9 @@ from torch.testing import assert_close
 
 import attnhead_ext as ah
 import models
-from attnhead_ext.analysis._pruning import checking, folders, prune
+from attnhead_ext.pruning import _checking as checking
+from attnhead_ext.pruning import _folders as folders
+from attnhead_ext.pruning import _plan
 from pruning import logits_of, pruned
 
 
@@ -28,7 +30,7 @@ def test_an_optimizer_from_before_refuses_to_step(kind):
 
 @pytest.mark.parametrize("planted", [0, math.nan])
 def test_a_fault_in_one_row_fails_the_check_and_leaves_the_model(planted, monkeypatch):
-    model, narrow = models.small("phi3", dtype=torch.bfloat16, hidden_size=384), prune.narrow
+    model, narrow = models.small("phi3", dtype=torch.bfloat16, hidden_size=384), _plan.narrow
     heads = ah.attach(model)
     expected, optimizer = logits_of(model), torch.optim.SGD(model.parameters(), lr=0.1)
 
@@ -37,11 +39,38 @@ def test_a_fault_in_one_row_fails_the_check_and_leaves_the_model(planted, monkey
         if side.endswith("inputs"):
             projection.weight.data[3] = planted
 
-    monkeypatch.setattr(prune, "narrow", faulty)
+    monkeypatch.setattr(_plan, "narrow", faulty)
     with pytest.raises(NotImplementedError, match="would not equal zero ablation"):
         heads.prune("2.1")
     assert torch.equal(logits_of(model), expected)
     optimizer.step()
+
+
+@pytest.mark.parametrize("kind", ["llama", "phi3"])
+@pytest.mark.parametrize("fault", ["Missing", "Unexpected"])
+def test_a_strict_load_that_fails_changes_nothing(kind, fault):
+    state, model = pruned(kind).state_dict(), models.small(kind)
+    state = {name: x + 1 if x.is_floating_point() else x for name, x in state.items()}
+    state.pop("lm_head.weight") if fault == "Missing" else state.update(other=torch.ones(1))
+    heads, expected = ah.attach(model), logits_of(model)
+    parent = torch.nn.Sequential(model)
+    with pytest.raises(RuntimeError, match=f"{fault} key"):
+        model.load_state_dict(state)
+    with pytest.raises(RuntimeError, match=f"{fault} key"):
+        parent.load_state_dict({f"0.{name}": x for name, x in state.items()})
+    assert len(heads.names) == 18
+    assert torch.equal(logits_of(model), expected)
+    assert any(model.load_state_dict(state, strict=False))
+    assert heads.names == ah.attach(pruned(kind)).names
+
+
+def test_a_module_is_not_pruned_by_half_a_state():
+    source, module = ah.MultiheadAttention(8, 4), ah.MultiheadAttention(8, 4)
+    source.prune([1])
+    (state := source.state_dict()).pop("in_proj_bias")
+    with pytest.raises(ValueError, match="lacks in_proj_bias"):
+        module.load_state_dict(state)
+    assert module.heads == (0, 1, 2, 3)
 
 
 def test_results_agree_only_in_every_token_and_in_what_is_not_finite():

@@ -30,6 +30,11 @@ class CheckpointedGPT(GPT):
         return self.unembed(self.norm(x))
 
 
+class WithAMethod(nn.MultiheadAttention):
+    def step(self, x):
+        return self(x, x, x)
+
+
 def small_gpt(kind=CheckpointedGPT):
     with torch.random.fork_rng():
         torch.manual_seed(0)

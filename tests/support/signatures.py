@@ -4,9 +4,6 @@ import inspect
 import re
 
 import attnhead_ext as ah
-from attnhead_ext.analysis._heads import Heads
-from attnhead_ext.analysis._record import Recording
-from attnhead_ext.analysis._tables import HeadTable
 
 _MODULES = {
     "": ah,
@@ -16,9 +13,9 @@ _MODULES = {
     "reference.": ah.reference,
 }
 _CLASSES = {
-    "heads.": Heads,
-    "recording.": Recording,
-    "table.": HeadTable,
+    "heads.": ah.Heads,
+    "recording.": ah.Recording,
+    "table.": ah.HeadTable,
     "multihead.": ah.MultiheadAttention,
     "head.": ah.AttentionHead,
     "low_rank.": ah.LowRank,

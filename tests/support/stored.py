@@ -9,17 +9,21 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-if __name__ == "__main__":  # storing runs no kernel, so that release need not be compiled
+if __name__ == "__main__":  # no kernel's result matters here, so that release is not compiled
     sys.modules["attnhead_ext._C"] = mock.MagicMock(
+        Cpu=mock.MagicMock(**{"return_value.busy_tasks.return_value": 1}),
+        mask_cell=(64, 32),
         max_length=2**29,
         max_head_dim=1024,
         build_record='{"id": "", "nvcc": null, "architectures": [], "left_out": ""}',
     )
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 import attnhead_ext as ah
 import models
+from any_models import small_gpt, tokens
 
 FUNCTIONS = """attention attention_packed attention_pattern head_stats merge_attention qk_scores
     masked_softmax aggregate_values scaled_dot_product_attention attach load""".split()  # noqa: SIM905
@@ -55,10 +59,57 @@ class EveryOperator(torch.nn.Module):
         )
 
 
-def program_inputs(tokens=6):
-    torch.manual_seed(tokens)
-    q, k, v = torch.randn(3, 1, 2, tokens, 4)
-    return q, k, v, torch.randn(tokens, tokens), torch.randn(2), torch.tensor([0, 2, tokens])
+def program_inputs(count=6):
+    torch.manual_seed(count)
+    q, k, v = torch.randn(3, 1, 2, count, 4)
+    return q, k, v, torch.randn(count, count), torch.randn(2), torch.tensor([0, 2, count])
+
+
+class RandomOutputs(TorchFunctionMode):
+    """The release's kernels are not there to write theirs."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        if "empty" in getattr(function, "__name__", ""):
+            result.copy_(3 * torch.rand(result.shape, generator=torch.Generator()))
+        return result
+
+
+def recorded():
+    model, heads = attached("llama", is_pruned=True)
+    with torch.no_grad(), heads.record("1.1") as recording:
+        model.generate(**models.batch("left"), max_new_tokens=3)
+    return recording
+
+
+def read(recording):
+    summary = recording.summary().entropy + 0
+    return [summary, recording.pattern("1.1"), *recording.stats(2)[:4]]
+
+
+def with_caches():
+    """With one layer, what a cache holds does not depend on any kernel."""
+    heads = ah.attach(model := models.small("llama", num_hidden_layers=1))
+    caches = [heads.cache(), heads.cache(whole=["0.0"], window=4, dtype=torch.int8)]
+    with torch.no_grad():
+        for cache in caches:
+            model(tokens(40)[:, :35], past_key_values=cache)
+    return model, caches
+
+
+def narrowed(kind):
+    """Attached, and to be pruned by loading a state: `prune` would check it with the kernels."""
+    model = small_gpt() if kind == "own" else models.small("phi3")
+    return model, ah.attach(model, tokens() if kind == "own" else None)
+
+
+def write_what_format_2_added(folder):
+    torch.save(with_caches(), folder / "caches.pt")
+    torch.save(ah.sparse_mask(lambda b, h, i, j: j <= i, 70, 70), folder / "mask.pt")
+    for kind in ("own", "phi3"):
+        model, _ = narrowed(kind)
+        model.load_state_dict(torch.load(folder / f"narrow {kind}.pt"))
+        torch.save(model, folder / f"narrowed {kind}.pt")
 
 
 def write(folder):
@@ -88,6 +139,10 @@ def write(folder):
         torch.save(model, folder / f"pruned {kind}.pt")
         torch.save(model.state_dict(), folder / f"state of {kind}.pt")
         heads.save(folder / kind)
+    with RandomOutputs():
+        torch.save((recording := recorded(), read(recording)), folder / "recording.pt")
+        if hasattr(ah, "sparse_mask"):
+            write_what_format_2_added(folder)
     program = torch.export.export(EveryOperator(), program_inputs())
     torch.export.save(program, folder / "program.pt2")
     schemas = (str(x) for x in torch._C._jit_get_all_schemas())

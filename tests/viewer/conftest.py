@@ -7,8 +7,8 @@ import threading
 import pytest
 from playwright.sync_api import sync_playwright
 
-from attnhead_ext.analysis import Session, new_server
 from attnhead_ext.cli._source import open_source
+from attnhead_ext.viewer import ViewerState, new_server
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,7 @@ def serve():
         heads, document, tokenizer = open_source(
             str(folder), "cpu", "view", text, None, image, target
         )
-        session = Session(heads._attached, document, tokenizer, tokenizer and heads.scan())
+        session = ViewerState(heads._attached, document, tokenizer, tokenizer and heads.scan())
         server, address = new_server(session, 0)
         threading.Thread(target=server.run, daemon=True).start()
         servers.append(server)

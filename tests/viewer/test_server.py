@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import any_models
 import attnhead_ext as ah
 import models
-from attnhead_ext.analysis import Reading, documents
+from attnhead_ext.viewer import Reading, documents
 from commands import saved
 
 

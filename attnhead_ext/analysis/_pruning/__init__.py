@@ -1,1 +1,0 @@
-"""Removing heads, and saving and loading what is left. docs/pruning.md describes the formats."""

@@ -1,0 +1,332 @@
+"""One call of a transformers attention layer whose cache is ours.
+
+The model's mask is about positions, but a KV head that has dropped tokens holds each later one at
+an earlier index. The kernels' own options count indices, and so serve wherever the keys that they
+reach have no gaps. All else becomes a mask, through the position that is stored with each key.
+"""
+
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, reduce
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from attnhead_ext import autograd, spec
+from attnhead_ext.caches._cache_layer import CacheLayer
+from attnhead_ext.caches._page_table import MaskView, PageTable
+from attnhead_ext.caches._pool import sent_to
+from attnhead_ext.capture import BackendArguments, CachedTokens, Visible, usual_visible
+from attnhead_ext.compat import torch_internals
+from attnhead_ext.spec import Problem
+
+_PIECE = 512  # queries at a time, where a window drops keys as a long prompt goes through
+
+
+class NewTokens(CachedTokens):
+    """What a model gets back from `update`, for K and for V, and hands to the back end.
+
+    Pages are no tensor, and code that took them for one would be wrong. So all else is refused.
+    """
+
+    __slots__ = ("_cache_layer", "_k", "_seen", "_v")
+
+    def __init__(self, cache_layer: CacheLayer, k: Tensor, v: Tensor) -> None:
+        self._cache_layer, self._k, self._v, self._seen = cache_layer, k, v, cache_layer.seen
+
+    def step(
+        self, layer: Any, query: Tensor, mask: Tensor | None, scale: float | None, options: Any
+    ) -> Tensor | None:
+        cache = self._cache_layer
+        visible = usual_visible(mask, cache.seen + self._k.shape[-2], query, options)
+        if visible is None or cache.plan.heads != layer.heads or self._seen != cache.seen:
+            return None
+        return _decoding_step(cache, query, self._k, self._v, visible, scale, layer.kv_of_head)
+
+    def unpacked(self, heads: tuple[int, ...]) -> tuple[Tensor, Tensor, int]:
+        if self._seen != self._cache_layer.seen:
+            raise NotImplementedError("this model's layers share keys, which this cache cannot do")
+        if self._cache_layer.plan.heads != heads:
+            raise ValueError(
+                "the cache was made for other heads than the model has: make it again after pruning"
+            )
+        return self._k, self._v, self._seen
+
+    def attend(self, call: BackendArguments, is_watched: bool) -> tuple[Tensor, BackendArguments]:
+        out = _attend(self._cache_layer, call, may_drop=not is_watched)
+        return out, PagedArguments.of(call, self._cache_layer) if is_watched else call
+
+    def finish(self) -> None:
+        cache, count = self._cache_layer, self._k.shape[-2]
+        cache.seen = self._seen + count  # in a layer with no heads, nothing else has counted them
+        cache.drop_unseen()
+        if count > 1:
+            cache.trim()
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._refuse()
+
+    def __getitem__(self, _: object) -> NoReturn:
+        self._refuse()
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        cls._refuse()
+
+    @staticmethod
+    def _refuse() -> NoReturn:
+        raise RuntimeError(
+            "only our back end can read this cache. If the model has left it, call attach again. "
+            "A model that works on its cached keys outside attention cannot use this cache"
+        )
+
+
+def _attend(cache: CacheLayer, call: BackendArguments, may_drop: bool) -> Tensor:
+    """Stores the call's K and V, the new tokens. Returns [batch, queries, heads, dim]."""
+    if call.dropout_p:
+        raise NotImplementedError("this cache takes no dropout: put the model in eval mode")
+    if call.visible.offsets is not None:
+        raise NotImplementedError("this cache takes no packed sequences: pad them into a batch")
+    queries = call.q.shape[2]
+    given, keys = (call.visible.mask, call.bias), cache.seen + queries
+    checked = (spec.checked_mask("attention_mask", x, ("query", call.q), keys) for x in given)
+    masks = [mask for mask in checked if mask is not None]
+    cache.prepare(call)
+    if torch.is_grad_enabled() and not call.q.requires_grad:
+        # Backward must come here to be refused, even if only K or V needs a gradient.
+        needs_gradient = call.k.requires_grad or call.v.requires_grad
+        call = replace(call, q=call.q.detach().requires_grad_()) if needs_gradient else call
+    if queries <= _PIECE or not (call.visible.causal and any(cache.reaches)):
+        return _attend_piece(cache, call, masks)
+    outs = []
+    for start in range(0, queries, _PIECE):
+        own = slice(start, start + _PIECE)
+        piece = replace(call, q=call.q[:, :, own], k=call.k[:, :, own], v=call.v[:, :, own])
+        outs.append(_attend_piece(cache, piece, [_rows(mask, own) for mask in masks]))
+        if may_drop:
+            cache.drop_unseen()
+    return torch.cat(outs, 1)
+
+
+def _rows(mask: Tensor, queries: slice) -> Tensor:
+    return mask if mask.shape[2] == 1 else mask[:, :, queries]
+
+
+def _decoding_step(
+    cache: CacheLayer,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    visible: Visible,
+    scale: float | None,
+    kv_of_head: list[int] | None,
+) -> Tensor | None:
+    """`_attend` for one new token with no other options, in one call of the binding.
+
+    None for any other call, and then nothing has changed.
+    """
+    table, mask = cache.table, visible.mask
+    if (
+        table is None
+        or q.shape[::2] != (table.batch, 1)
+        or k.shape[:3] != (table.batch, table.kv_heads, 1)
+        or k.dtype != cache.dtype
+        or torch_internals.is_any_autocast_on()
+    ):
+        return None
+    call = BackendArguments(q, k, v, visible, scale, 0.0, None, None, None, kv_of_head, None)
+    with table.pool.lock:
+        if (planned := _in_one_launch(cache, call, [] if mask is None else [mask])) is None:
+            return None
+        if (out := autograd.step_at_once(*planned, (q, k, v, mask))) is not None:
+            cache.appended(planned[0])
+            cache.drop_unseen()
+        return out
+
+
+def _attend_piece(cache: CacheLayer, call: BackendArguments, masks: list[Tensor]) -> Tensor:
+    assert cache.table is not None
+    first, end = cache.seen, cache.seen + call.q.shape[2]
+    masks = [x if x.shape[3] <= end else x[..., :end] for x in masks]  # as they are of all pieces
+    with cache.table.pool.lock:  # a copy in another thread may move the pages
+        if (planned := _in_one_launch(cache, call, masks)) is not None:
+            given, problem = planned
+            autograd.append(given)
+            cache.appended(given)
+        else:
+            if _may_skip_padding(cache, call):
+                cache.append_without_padding(call.k, call.v, _real_queries(call, first))
+            else:
+                cache.append(call.k, call.v)
+            mask = _mask_by_index(cache, cache.table, call, masks)
+            problem = _problem(cache, call, cache.table.pages(), mask)
+        if call.q.shape[1] > spec.MAX_UNEVEN_HEADS:
+            problem = spec.with_even_groups(problem)
+        return autograd.attend_paged(problem, needs_lse=False)[0].transpose(1, 2)
+
+
+def _in_one_launch(
+    cache: CacheLayer, call: BackendArguments, masks: list[Tensor]
+) -> tuple[spec.Append, Problem] | None:
+    """What stores the new tokens, and the problem that it completes. None if the mask by index
+    needs more than that launch can do, which is key masks and windows for a single query."""
+    window, view = _masked_window(cache, call), None
+    if _may_skip_padding(cache, call):
+        return None
+    if window is not None or (masks and cache.has_gaps):
+        _, heads, queries, _ = call.q.shape
+        is_of_keys = [x.dtype == torch.bool and x.shape[1:3] == (1, 1) for x in masks] in (
+            [],
+            [True],
+        )
+        if not is_of_keys or queries > 1 or (call.kv_of_head and heads > spec.MAX_UNEVEN_HEADS):
+            return None
+        earliest = 0 if window is None else cache.seen + 1 - window
+        view = MaskView(heads, masks[0] if masks else None, earliest, call.group_ends)
+    given = cache.appending(call.k, call.v, view)
+    assert given.page_table is not None
+    assert given.new_lengths is not None
+    pages = spec.Pages(
+        given.k, given.v, given.page_table, given.new_lengths, given.k_scales, given.v_scales
+    )
+    mask = given.shown if view else reduce(spec.both_masks, masks, None)
+    return given, _problem(cache, call, pages, mask)
+
+
+def _problem(
+    cache: CacheLayer, call: BackendArguments, pages: spec.Pages, mask: Tensor | None
+) -> Problem:
+    return spec.describe(
+        call.q,
+        pages.k,
+        pages.v,
+        mask,
+        causal=call.visible.causal,
+        scale=call.scale,
+        window=_window(cache, call),
+        keep_first=cache.keep_first,
+        softcap=call.softcap,
+        sinks=call.sinks,
+        tokens_first=True,
+        group_ends=call.group_ends,
+        pages=pages,
+    )
+
+
+def _may_skip_padding(cache: CacheLayer, call: BackendArguments) -> bool:
+    """Some sequence has yet to begin, and its first tokens are to be kept."""
+    return bool(cache.keep_first) and call.visible.mask is not None and cache.seen in cache.padding
+
+
+def _masked_window(cache: CacheLayer, call: BackendArguments) -> int | None:
+    """The model's window, where the kernels' own cannot stand for it."""
+    return call.model_window if cache.is_scattered or cache.keep_first else None
+
+
+def _real_queries(call: BackendArguments, first: int) -> Tensor:
+    """[batch, queries]. A token that may be real is stored, and the mask still applies to it."""
+    return call.real_queries(first).real.expand(len(call.q), -1)
+
+
+def _window(cache: CacheLayer, call: BackendArguments) -> spec.Window | None:
+    right = -1 if call.visible.window is None else call.visible.window[1]
+    window = call.model_window
+    if window is None and not any(cache.reaches):
+        return None if right == -1 else (-1, right)
+    lefts = [
+        min(x - 1 for x in (reach, window) if x) if reach or window else -1
+        for reach in cache.reaches
+    ]
+    if len(set(lefts)) == 1:
+        return lefts[0], right
+    sides = [(lefts[x], right) for x in cache.kv_of_head]
+    if cache.sent_windows is None or cache.sent_windows[0] != sides:
+        cache.sent_windows = sides, sent_to(call.q.device, sides)
+    return cache.sent_windows[1]
+
+
+def _mask_by_index(
+    cache: CacheLayer, table: PageTable, call: BackendArguments, masks: list[Tensor]
+) -> Tensor | None:
+    """[batch, heads, queries or 1, keys], once the queries are stored."""
+    window = _masked_window(cache, call)
+    positions = spec.select(table.positions().clamp(0, cache.seen - 1), 1, cache.kv_of_head)
+    positions, (batch, heads, queries, _) = positions[:, :, None], call.q.shape
+    parts = [
+        x.expand(batch, heads, -1, max(x.shape[3], cache.seen)).gather(
+            3, positions.expand(-1, -1, x.shape[2], -1)
+        )
+        for x in map(spec.without_expansion, masks)
+    ]
+    if window is not None:
+        parts.append(positions > _query_positions(cache, queries, call.q.device) - window)
+    return reduce(spec.both_masks, parts, None)
+
+
+def _query_positions(cache: CacheLayer, queries: int, device: torch.device) -> Tensor:
+    """[queries, 1], once they are stored."""
+    return torch.arange(cache.seen - queries, cache.seen, device=device)[:, None]
+
+
+def _with_shape_of_all(call: BackendArguments, keys: int) -> BackendArguments:
+    """Its K and V have no elements, but the shape of all the tokens seen."""
+    k, v = (x.new_empty(*x.shape[:2], keys, x.shape[3], device="meta") for x in (call.k, call.v))
+    return replace(call, k=k, v=v)
+
+
+@dataclass
+class PagedArguments(BackendArguments):
+    """As hooks see it: every token at its position, and hidden from the heads that dropped it."""
+
+    cache: CacheLayer
+
+    @staticmethod
+    def of(call: BackendArguments, cache: CacheLayer) -> "PagedArguments":
+        shaped = _with_shape_of_all(call, cache.seen)
+        return PagedArguments(*(getattr(shaped, x.name) for x in fields(BackendArguments)), cache)  # type: ignore[call-arg]
+
+    def problem_in_place(self, may_pack: bool = True) -> Problem:
+        return self._dense
+
+    @cached_property
+    def _dense(self) -> Problem:
+        cache, q = self.cache, self.q
+        k, v, held = self._by_position()
+        problem = BackendArguments.problem_in_place(replace(self, k=k, v=v))
+        visible = spec.select(held, 1, cache.kv_of_head)[:, :, None]
+        if self.model_window is None and not any(cache.padding) and any(cache.reaches):
+            options = spec.describe(q, k, v, None, window=_window(cache, self))
+            problem = problem._replace(
+                windows=options.windows, left=options.left, keep_first=cache.keep_first
+            )
+        elif any(reach != self.model_window for reach in cache.reaches):
+            visible = visible & self._in_reach()
+        return problem._replace(mask=spec.both_masks(problem.mask, visible))
+
+    def _by_position(self) -> tuple[Tensor, Tensor, Tensor]:
+        """K, V, and which of their tokens are held, [batch, kv heads, tokens]."""
+        seen, table = self.cache.seen, self.cache.table
+        assert table is not None
+        with table.pool.lock:
+            pages, positions = table.pages(), table.positions()
+            stored = [
+                spec.read_pages(x, scales, pages.page_table, self.q.dtype)
+                for x, scales in ((pages.k, pages.k_scales), (pages.v, pages.v_scales))
+            ]
+        used = torch.arange(positions.shape[2], device=table.device) < pages.kv_lengths[..., None]
+        places = positions.where(used, seen)[..., None]  # one more place takes the unused slots
+        k, v, held = (
+            x.new_zeros(*x.shape[:2], seen + 1, x.shape[3]).scatter(2, places.expand_as(x), x)
+            for x in (*stored, used[..., None])
+        )
+        return k[:, :, :seen], v[:, :, :seen], held[:, :, :seen, 0]
+
+    def _in_reach(self) -> Tensor:
+        """[batch, heads, queries, tokens]"""
+        cache, device = self.cache, self.q.device
+        reaches = sent_to(device, [cache.reaches[x] or cache.seen for x in cache.kv_of_head])
+        keys, starts = torch.arange(cache.seen, device=device), sent_to(device, cache.padding)
+        is_late = keys > _query_positions(cache, self.q.shape[2], device) - reaches[:, None, None]
+        return is_late | (keys < starts[:, None, None, None] + cache.keep_first)

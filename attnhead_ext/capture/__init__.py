@@ -1,0 +1,136 @@
+"""Finds where any model attends, and hands each call over as an AttentionCall.
+
+Private. The names here are for the other packages of attnhead_ext.
+"""
+
+from attnhead_ext.capture import _records as records
+from attnhead_ext.capture._attachment import Attachment
+from attnhead_ext.capture._blocks import (
+    ModelBlock,
+    block_modules,
+    blocks_of,
+    blocks_of_one_stream,
+    is_transposed,
+)
+from attnhead_ext.capture._call import (
+    INPUT_SITES,
+    KEY_SITES,
+    LAST_STAGE,
+    STAGE_OF,
+    Activations,
+    AttentionCall,
+    checked_site,
+)
+from attnhead_ext.capture._families import can_be_cut
+from attnhead_ext.capture._finding import Site
+from attnhead_ext.capture._inputs import IGNORED, Arguments, Example, Inputs, Interface
+from attnhead_ext.capture._layer import Edit, Layer
+from attnhead_ext.capture._layout import Kind, TokenSpan
+from attnhead_ext.capture._methods import ReplacedMethod
+from attnhead_ext.capture._names import Names, by_layer, locate, names_of, parse_name
+from attnhead_ext.capture._padding import require_no_doubt
+from attnhead_ext.capture._runs import (
+    Caller,
+    Generation,
+    Padding,
+    Run,
+    hidden,
+    in_this_thread,
+    is_users,
+)
+from attnhead_ext.capture._state import evaluating, preserved
+from attnhead_ext.capture._text import UNLIMITED, TextModel, most_tokens, own_tokenizer, text_model
+from attnhead_ext.capture._tracker import Hook
+from attnhead_ext.capture._transformers.arguments import (
+    BackendArguments,
+    CachedTokens,
+    usual_visible,
+)
+from attnhead_ext.capture._transformers.generation import OwnCache, is_generating
+from attnhead_ext.capture._transformers.interface import (
+    could_be_on_hub,
+    interface_of,
+    name_of_cache_argument,
+    new_dense_cache,
+    predicts_next_token,
+)
+from attnhead_ext.capture._transformers.layers import (
+    ATTRIBUTE,
+    BACKEND,
+    HEAD_COUNTS,
+    BackendLayer,
+    built_kv_heads,
+    find_layers,
+    register,
+)
+from attnhead_ext.capture._transformers.mask import Visible
+from attnhead_ext.capture._transformers.models import TransformersModels
+
+__all__ = [
+    "ATTRIBUTE",
+    "BACKEND",
+    "HEAD_COUNTS",
+    "IGNORED",
+    "INPUT_SITES",
+    "KEY_SITES",
+    "LAST_STAGE",
+    "STAGE_OF",
+    "UNLIMITED",
+    "Activations",
+    "Arguments",
+    "Attachment",
+    "AttentionCall",
+    "BackendArguments",
+    "BackendLayer",
+    "CachedTokens",
+    "Caller",
+    "Edit",
+    "Example",
+    "Generation",
+    "Hook",
+    "Inputs",
+    "Interface",
+    "Kind",
+    "Layer",
+    "ModelBlock",
+    "Names",
+    "OwnCache",
+    "Padding",
+    "ReplacedMethod",
+    "Run",
+    "Site",
+    "TextModel",
+    "TokenSpan",
+    "TransformersModels",
+    "Visible",
+    "block_modules",
+    "blocks_of",
+    "blocks_of_one_stream",
+    "built_kv_heads",
+    "by_layer",
+    "can_be_cut",
+    "checked_site",
+    "could_be_on_hub",
+    "evaluating",
+    "find_layers",
+    "hidden",
+    "in_this_thread",
+    "interface_of",
+    "is_generating",
+    "is_transposed",
+    "is_users",
+    "locate",
+    "most_tokens",
+    "name_of_cache_argument",
+    "names_of",
+    "new_dense_cache",
+    "own_tokenizer",
+    "parse_name",
+    "predicts_next_token",
+    "preserved",
+    "records",
+    "register",
+    "require_no_doubt",
+    "text_model",
+    "usual_visible",
+]

@@ -1,0 +1,106 @@
+"""One place where a model attends, and the hooks on it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakSet
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from attnhead_ext import spec
+from attnhead_ext.autograd import Checkpoints, enclosing_checkpoints
+from attnhead_ext.capture._call import Activations
+from attnhead_ext.capture._layout import CallArguments, Kind
+from attnhead_ext.compat import stored
+
+# An edit keeps no state: checkpointing applies it again, maybe after its session has closed.
+Edit = Callable[[Activations], Activations]
+
+
+@stored
+@dataclass(eq=False)
+class Layer:
+    """It lives on the model, and all views of that share it. A copy has no hooks or views."""
+
+    kind: Kind | None  # None until a call shows it
+    built: int  # how many heads it had before any pruning
+    heads: tuple[int, ...]  # the numbers of those that are left
+    kinds_by_depth: tuple[Kind, ...] = ()  # on the example
+    # Whether cross-attention has the queries of the self-attention before it. None if unknown.
+    shares_queries: bool | None = None
+    # Pruned, but the model's code still has every head, with zeros for those that are gone.
+    is_full_width: bool = False
+    # Those of the open sessions, in the order of their stages.
+    hooks: list[tuple[int, Callable[[Activations], Edit | None]]] = field(default_factory=list)
+    views: "WeakSet[Any]" = field(default_factory=WeakSet)
+    logs: "WeakSet[_Log]" = field(default_factory=WeakSet)  # of the checkpoints that still live
+
+    @property
+    def is_pruned(self) -> bool:
+        return len(self.heads) != self.built
+
+    @property
+    def awaits_backward(self) -> bool:
+        """Whether a checkpoint has yet to apply some edit again."""
+        return any(log.backward_pass is None and any(log.calls) for log in self.logs)
+
+    def at_full_width(self, out: Tensor, dim: int) -> Tensor:
+        """From the outputs of the heads that are left."""
+        return spec.scatter_runs(out, dim, spec.runs_of(self.heads, self.built))
+
+    def names_only(self) -> "Layer":
+        """A copy for a result, which names its heads as they are now."""
+        return Layer(self.kind, self.built, self.heads)
+
+    def edited(self, arguments: CallArguments, out: Tensor, owner: object) -> Activations:
+        """What the hooks make of a call. A recomputation gets its forward pass's edits instead."""
+        activations = Activations(arguments, out, {}, {})
+        checkpoints = None if is_dynamo_compiling() else enclosing_checkpoints()
+        edits = None if checkpoints is None else _replayed(checkpoints, self)
+        for edit in edits or ():
+            activations = edit(activations)
+        if edits is None:
+            edits = []
+            for _, hook in tuple(self.hooks):
+                if len(self.heads) != out.shape[2]:
+                    raise NotImplementedError(
+                        f"{type(owner).__name__} was attached with {len(self.heads)} heads, but "
+                        f"attends with {out.shape[2]}"
+                    )
+                if (new := hook(activations)) is not None:
+                    activations = new(activations)
+                    edits.append(new)
+        for checkpoint in () if checkpoints is None else checkpoints.in_forward:
+            log = vars(checkpoint).setdefault(_LOGS, {}).setdefault(self, _Log())
+            log.calls.append(edits)
+            self.logs.add(log)
+        return activations
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name not in ("hooks", "views", "logs")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, hooks=[], views=WeakSet(), logs=WeakSet())
+
+
+_LOGS = "_attnhead_logs"  # on torch's object for a checkpoint, so that they go when its graph does
+
+
+@dataclass(eq=False)
+class _Log:
+    """The edits of each call that one layer made inside one checkpoint."""
+
+    calls: list[list[Edit]] = field(default_factory=list)
+    backward_pass: int | None = None
+    replayed: int = 0  # in that backward pass, which may stop before the last call
+
+
+def _replayed(checkpoints: Checkpoints, layer: Layer) -> list[Edit] | None:
+    log: _Log | None = getattr(checkpoints.recomputing, _LOGS, {}).get(layer)
+    if log is None:
+        return None
+    if log.backward_pass != checkpoints.backward_pass:
+        log.backward_pass, log.replayed = checkpoints.backward_pass, 0
+    log.replayed += 1
+    return log.calls[(log.replayed - 1) % len(log.calls)]

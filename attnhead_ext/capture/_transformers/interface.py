@@ -1,0 +1,155 @@
+"""How to call a transformers model, or a wrapper such as peft's that passes everything on."""
+
+import inspect
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from attnhead_ext.capture._inputs import Arguments, Inputs, Interface, Labelled
+from attnhead_ext.capture._runs import Run
+from attnhead_ext.capture._transformers.layers import is_transformers_model
+
+_TOKENS, _AUDIO_SAMPLES = 8, 4000  # of a made-up example
+
+
+def interface_of(model: nn.Module) -> Interface:
+    return TransformersInterface(model) if _has_its_conventions(model) else Interface(model)
+
+
+def predicts_next_token(model: Any) -> bool:
+    return bool(model.can_generate()) and not model.config.is_encoder_decoder
+
+
+def could_be_on_hub(name: str) -> bool:
+    """Whether it has the form of a name there, as a short relative path has too."""
+    return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) is not None
+
+
+def name_of_cache_argument(model: Any) -> str:
+    """transformers has renamed it."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def new_dense_cache() -> Any:
+    """transformers' own. With no configuration, even sliding layers keep every token."""
+    from transformers import DynamicCache
+
+    return DynamicCache()
+
+
+def note_arguments(run: Run, module: Any, options: Mapping[str, Any]) -> None:
+    """As a module starts: what its arguments say of the tokens, and no back end is told."""
+    labels, positions = options.get("labels"), options.get("position_ids")
+    if module is run.opener and isinstance(positions, Tensor) and _has_its_conventions(module):
+        run.position_ids = positions
+    # An encoder-decoder makes its decoder's input of the labels, with no mask.
+    if isinstance(labels, Tensor) and labels.ndim == 2:
+        is_pair = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
+        if is_pair and options.get("decoder_attention_mask") is None:
+            run.decoder_labels = labels
+
+
+def _has_its_conventions(model: object) -> bool:
+    return isinstance(getattr(model, "main_input_name", None), str)
+
+
+class TransformersInterface(Interface):
+    """All arguments go by name."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.is_encoder_decoder = bool(getattr(model.config, "is_encoder_decoder", False))
+
+    def on_device(self, inputs: Inputs) -> Any:
+        if isinstance(inputs, Tensor):
+            inputs = {self.model.main_input_name: inputs}
+        elif isinstance(inputs, tuple | list):
+            parameters = inspect.signature(self.model.forward).parameters.values()
+            names = [x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD]
+            if len(inputs) > len(names) or not all(isinstance(x, Tensor | None) for x in inputs):
+                raise TypeError(
+                    f"an input is a {type(inputs).__name__} that does not fit "
+                    f"{type(self.model).__name__}.forward, and must be a tensor or a dict of them"
+                )
+            inputs = dict(zip(names, inputs, strict=False))
+        return super().on_device(inputs)
+
+    def arguments(self, inputs: Inputs) -> Arguments:
+        return Arguments((), self.on_device(inputs))
+
+    def repeatable(self, inputs: Inputs) -> Arguments:
+        arguments = super().repeatable(inputs)
+        if _has_cache(arguments):
+            raise ValueError("the input has a cache, which each run would change: give all tokens")
+        if "use_cache" in inspect.signature(self.model.forward).parameters:
+            arguments.named["use_cache"] = False
+        return arguments
+
+    def packable(self, inputs: Inputs) -> Arguments:
+        arguments = self.arguments(inputs)
+        if arguments.named.get("position_ids") is not None and not _has_cache(arguments):
+            arguments.named.setdefault("use_cache", False)  # with a cache, it packs nothing
+        return arguments
+
+    def for_attention_alone(
+        self, arguments: Arguments, needed: Collection[nn.Module]
+    ) -> tuple[nn.Module, Arguments]:
+        model = self.model
+        if self.is_encoder_decoder and arguments.named.get("labels") is not None:
+            return model, arguments  # it makes its decoder's input of them
+        named = {name: x for name, x in arguments.named.items() if name != "labels"}
+        if is_transformers_model(model):
+            outside = set(model.modules()) - set(model.base_model.modules())
+            model = model.base_model if outside.isdisjoint(needed) else model
+        return model, arguments._replace(named=named)
+
+    def for_last_logits(self, arguments: Arguments) -> Arguments:
+        model = self.model
+        inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # for peft
+        savings: dict[str, Any] = {"use_cache": False}
+        savings |= {"logits_to_keep": 1} if predicts_next_token(model) else {}
+        takes = inspect.signature(inner.forward).parameters
+        return Arguments((), arguments.named | {x: savings[x] for x in savings if x in takes})
+
+    def labelled(self, arguments: Arguments, is_causal: bool) -> Labelled:
+        named, shifts = dict(arguments.named), predicts_next_token(self.model)
+        labels = named.get("labels") if self.is_encoder_decoder else named.pop("labels", None)
+        labels = named.get("input_ids") if shifts and labels is None else labels
+        return Labelled(Arguments((), named), labels, shifts, named.get("attention_mask"))
+
+    def logits(self, outputs: Any) -> Any:
+        return outputs.get("logits") if isinstance(outputs, Mapping) else None
+
+    def made_up_example(self) -> Arguments:
+        return Arguments((), _random_inputs(self.model))
+
+    def freezable_parameters(self) -> list[nn.Parameter]:
+        return list(self.model.parameters()) if is_transformers_model(self.model) else []
+
+
+def _has_cache(arguments: Arguments) -> bool:
+    return any(arguments.named.get(name) is not None for name in ("past_key_values", "cache"))
+
+
+def _random_inputs(model: Any) -> dict[str, Tensor]:
+    config, generator = model.config, torch.Generator().manual_seed(0)
+    takes = {model.main_input_name, *inspect.signature(model.forward).parameters}
+    inputs = {}
+    vocabulary = getattr(config.get_text_config(), "vocab_size", 0)
+    for name in takes & {"input_ids", "decoder_input_ids"} if vocabulary else ():
+        inputs[name] = torch.arange(_TOKENS)[None].mul(7).add(5) % vocabulary
+    shapes: dict[str, tuple[int, ...]] = {}
+    vision = getattr(config, "vision_config", config)
+    if size := getattr(vision, "image_size", None):
+        sides = (size, size) if isinstance(size, int) else size
+        if getattr(config, "image_token_id", None) is None:  # or the text must have room for it
+            shapes["pixel_values"] = (1, getattr(vision, "num_channels", 3), *sides)
+    if hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
+        shapes["input_features"] = (1, config.num_mel_bins, 2 * config.max_source_positions)
+    if hasattr(config, "conv_kernel"):
+        shapes["input_values"] = (1, _AUDIO_SAMPLES)
+    inputs |= {x: torch.randn(shapes[x], generator=generator) for x in shapes if x in takes}
+    return inputs if model.main_input_name in inputs else {}

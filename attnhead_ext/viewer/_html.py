@@ -1,0 +1,71 @@
+"""The page as one file, which needs no network. The server sends the same, without the weights."""
+
+import base64
+import hashlib
+import html
+import json
+import os
+import re
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from attnhead_ext.capture import Attachment
+from attnhead_ext.compat import stored
+from attnhead_ext.probing import Scores
+from attnhead_ext.viewer import _content as content
+from attnhead_ext.viewer._documents import Document
+from attnhead_ext.viewer._reading import Reading
+
+# Each imports only those before it, so joined they are one script.
+_MODULES = ("elements", "sources", "state", "text", "map", "pattern", "predictions", "main")
+
+
+@stored
+class Page:
+    """A notebook shows it, and `save` writes it."""
+
+    def __init__(self, text: str) -> None:
+        self.html = text
+
+    def save(self, file: str | os.PathLike[str]) -> None:
+        Path(file).write_text(self.html, encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        style = "width:100%;height:640px;border:0"
+        frame = f'title="Attention heads" sandbox="allow-scripts" style="{style}"'
+        return f'<iframe {frame} srcdoc="{html.escape(self.html)}"></iframe>'
+
+    def __repr__(self) -> str:
+        return f"Page({len(self.html) / 1e6:.1f} MB; a notebook shows it, and save(file) writes it)"
+
+
+def page_to_send(
+    attached: Attachment, document: Document, tokenizer: Any, scores: Scores | None
+) -> Page:
+    reading = Reading(attached, document)
+    chances = content.chances(reading, document, tokenizer)
+    data = content.describe(reading, document, scores or content.scores_on_input(reading))
+    data["predictions"] = content.predictions(attached.model, tokenizer, chances, chances)
+    return Page(page_with(data | {"largest": content.largest_weights(reading), "off": []}))
+
+
+def page_with(data: dict[str, Any]) -> str:
+    folder = files(__package__).joinpath("page")
+    script = "".join(folder.joinpath(f"{name}.js").read_text(encoding="utf-8") for name in _MODULES)
+    script = re.sub(r"^(import [^;]*;\n|export )", "", script, flags=re.MULTILINE)
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    parts = {
+        "policy": f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; "
+        f"img-src data:; connect-src {_connections(data)}",
+        "style": folder.joinpath("style.css").read_text(encoding="utf-8"),
+        "script": script,
+        # Without "<", no text can end its element. The page shows it only as textContent.
+        "data": json.dumps(data).replace("<", "\\u003c"),
+    }
+    template = folder.joinpath("index.html").read_text(encoding="utf-8")
+    return re.sub(r"/\* (\w+) \*/", lambda match: parts[match[1]], template)
+
+
+def _connections(data: dict[str, Any]) -> str:
+    return "'none'" if "largest" in data else "'self'"
