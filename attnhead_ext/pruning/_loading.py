@@ -10,8 +10,7 @@ from attnhead_ext.capture import Site, find_layers, records, register
 from attnhead_ext.compat import transformers_internals
 from attnhead_ext.pruning._checkpoint import Checkpoint
 from attnhead_ext.pruning._folders import Folder
-from attnhead_ext.pruning._narrowing import is_projection
-from attnhead_ext.pruning._restoring import prune_to_match
+from attnhead_ext.pruning._restoring import keys_of_records, prune_to_match
 from attnhead_ext.pruning._saving import MANIFEST, VARIANT, kept_heads
 
 _HEADS = records.name_of_heads(0)
@@ -81,9 +80,7 @@ def _listed_records(sites: list[Site], listed: list[list[int] | None]) -> dict[s
 
 def _stored_records(model: Any, sites: list[Site], stored: dict[str, Tensor]) -> dict[str, Tensor]:
     """Under the keys that the model has for them, which may not be those in its files."""
-    projections = [path for path, module in model.named_modules() if is_projection(module)]
-    keys = [f"{site.path}.{_HEADS}" for site in sites]
-    keys += [f"{path}.{side}" for path in projections for side in (records.INPUTS, records.OUTPUTS)]
+    keys = keys_of_records(model, sites)
     in_files = {
         key: key if key in stored else transformers_internals.name_in_checkpoints(model, key)
         for key in keys

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from attnhead_ext.capture import Attachment, BackendLayer, ReplacedMethod, Site, records
-from attnhead_ext.compat import stored
+from attnhead_ext.compat import stored, transformers_internals
 from attnhead_ext.nn import KEPT_HEADS
 from attnhead_ext.pruning._narrowing import features_of, is_projection
 from attnhead_ext.pruning._plan import PrunePlan, Pruner
@@ -48,8 +48,30 @@ class Restorer:
     view: Attachment
 
     def __call__(self, model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        if model in self.view.models.parts:
+            _undo_renaming(model, self.view.sites, state, prefix)
         is_strict = getattr(vars(model).get(StatingLoad.name), "is_strict", True)
         prune_to_match(model, self.view.sites, state, prefix, is_strict)
+
+
+def keys_of_records(model: nn.Module, sites: Sequence[Site]) -> list[str]:
+    """All that a pruning of this transformers model could have in its state_dict."""
+    projections = [path for path, module in model.named_modules() if is_projection(module)]
+    keys = [f"{path}.{side}" for path in projections for side in (records.INPUTS, records.OUTPUTS)]
+    return keys + [f"{site.path}.{records.name_of_heads(0)}" for site in sites]
+
+
+def _undo_renaming(
+    model: nn.Module, sites: Sequence[Site], state: dict[str, Any], prefix: str
+) -> None:
+    """transformers renames some keys as it saves, and a Trainer loads them as they are."""
+    given = {key for key in state if key.startswith(prefix) and records.PREFIX in key}
+    if not given or given <= {prefix + key for key in keys_of_records(model, sites)}:
+        return
+    for key in (*model.state_dict(), *keys_of_records(model, sites)):
+        saved_as = prefix + transformers_internals.name_in_checkpoints(model, key)
+        if saved_as in state:
+            state[prefix + key] = state.pop(saved_as)
 
 
 def prune_to_match(
@@ -118,7 +140,7 @@ def _require_same_keys(model: nn.Module, state: Mapping[str, Tensor], prefix: st
 
 
 def _require_no_strays(model: nn.Module, state: Mapping[str, Tensor], prefix: str) -> None:
-    """A Trainer loads without `strict`, and transformers renames some keys as it saves."""
+    """A load that is not strict would leave the model whole, without a word."""
     listed = [x for key, x in state.items() if key.startswith(prefix) and records.PREFIX in key]
     own = {kept.indices for x in model.modules() for kept in records.records_of(x).values()}
     if not {tuple(x.reshape(-1).tolist()) for x in listed} <= own:

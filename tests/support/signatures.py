@@ -32,7 +32,8 @@ def public():
             for name, x in vars(kind).items()
             if inspect.isfunction(x) and not name.startswith(("_", "extra_repr"))
         }
-    return {name: _written(name, x) for name, x in found.items() if callable(x)}
+    results = ("Heads", "HeadTable", "Recording", "Scores")  # which users get, and do not make
+    return {x: x if x in results else _written(x, found[x]) for x in found if callable(found[x])}
 
 
 def _written(name, function):
