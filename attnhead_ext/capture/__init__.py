@@ -22,12 +22,20 @@ from attnhead_ext.capture._call import (
     checked_site,
 )
 from attnhead_ext.capture._families import can_be_cut
-from attnhead_ext.capture._finding import Site
 from attnhead_ext.capture._inputs import IGNORED, Arguments, Example, Inputs, Interface
-from attnhead_ext.capture._layer import Edit, Layer
+from attnhead_ext.capture._layer import (
+    ATTRIBUTE,
+    Edit,
+    Layer,
+    Names,
+    Site,
+    by_layer,
+    locate,
+    names_of,
+    parse_name,
+)
 from attnhead_ext.capture._layout import Kind, TokenSpan
 from attnhead_ext.capture._methods import ReplacedMethod
-from attnhead_ext.capture._names import Names, by_layer, locate, names_of, parse_name
 from attnhead_ext.capture._padding import require_no_doubt
 from attnhead_ext.capture._runs import (
     Caller,
@@ -55,7 +63,6 @@ from attnhead_ext.capture._transformers.interface import (
     predicts_next_token,
 )
 from attnhead_ext.capture._transformers.layers import (
-    ATTRIBUTE,
     BACKEND,
     HEAD_COUNTS,
     BackendLayer,

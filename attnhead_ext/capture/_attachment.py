@@ -8,9 +8,8 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from attnhead_ext.capture import _finding
-from attnhead_ext.capture._finding import Site
 from attnhead_ext.capture._inputs import Example, Inputs, Interface
-from attnhead_ext.capture._layer import Layer
+from attnhead_ext.capture._layer import Layer, Site
 from attnhead_ext.capture._torch.discovery import TokenUse
 from attnhead_ext.capture._torch.interceptor import interceptor_of
 from attnhead_ext.capture._tracker import Tracker, Watcher

@@ -1,38 +1,23 @@
 """Finding a model's attention layers, and leaving on each module what serves them."""
 
 from dataclasses import replace
-from typing import NamedTuple
 from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
 from attnhead_ext.capture._inputs import Arguments
-from attnhead_ext.capture._layer import Layer
+from attnhead_ext.capture._layer import ATTRIBUTE, Layer, Site
 from attnhead_ext.capture._layout import Kind
 from attnhead_ext.capture._records import name_of_heads, records_of
 from attnhead_ext.capture._runs import hidden
 from attnhead_ext.capture._state import evaluating, preserved
 from attnhead_ext.capture._torch.discovery import Discovery, discover
 from attnhead_ext.capture._torch.interceptor import Interceptor, interceptor_of
-from attnhead_ext.capture._transformers.layers import ATTRIBUTE, BackendLayer
+from attnhead_ext.capture._transformers.layers import BackendLayer
 from attnhead_ext.capture._transformers.models import TransformersModels
-from attnhead_ext.compat import stored, torch_internals
+from attnhead_ext.compat import torch_internals
 from attnhead_ext.nn import AttentionHead, MultiheadAttention
-
-
-@stored
-class Site(NamedTuple):
-    path: str
-    module: nn.Module
-    layer: Layer
-
-    def is_in(self, model: nn.Module) -> bool:
-        try:
-            module = model.get_submodule(self.path)
-        except AttributeError:
-            return False
-        return module is self.module and self.layer in _layers_on(module)
 
 
 def run_example(model: nn.Module, example: Arguments) -> Discovery:
@@ -104,7 +89,7 @@ def install(sites: list[Site]) -> None:
 def uninstall(site: Site) -> None:
     """A pruned layer of transformers stays, since the back end needs it."""
     _, module, layer = site
-    if layer not in _layers_on(module):
+    if not site.is_installed():
         return
     if not isinstance(layer, BackendLayer):
         interceptor = interceptor_of(module)
@@ -120,8 +105,3 @@ def modules_around(model: nn.Module, sites: list[Site]) -> list[nn.Module]:
         ".".join(x.path.split(".")[:end]) for x in sites for end in range(x.path.count(".") + 1)
     }
     return [module for path, module in model.named_modules() if path in paths]
-
-
-def _layers_on(module: nn.Module) -> list[Layer | None]:
-    interceptor = interceptor_of(module)
-    return [vars(module).get(ATTRIBUTE), *(interceptor.layers if interceptor else ())]

@@ -1,11 +1,12 @@
-"""One place where a model attends, and the hooks on it."""
+"""The places where a model attends: their heads' names, their modules, and the hooks on them."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from attnhead_ext import spec
@@ -16,6 +17,10 @@ from attnhead_ext.compat import stored
 
 # An edit keeps no state: checkpointing applies it again, maybe after its session has closed.
 Edit = Callable[[Activations], Activations]
+Names = str | Iterable[str]
+
+# Where each adapter keeps its layers on a module.
+ATTRIBUTE, INTERCEPTOR = "_attnhead_layer", "_attnhead_interceptor"
 
 
 @stored
@@ -82,6 +87,58 @@ class Layer:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, hooks=[], views=WeakSet(), logs=WeakSet())
+
+
+@stored
+class Site(NamedTuple):
+    path: str
+    module: nn.Module
+    layer: Layer
+
+    def is_installed(self) -> bool:
+        own = vars(self.module)
+        return self.layer in (own.get(ATTRIBUTE), *getattr(own.get(INTERCEPTOR), "layers", ()))
+
+    def is_in(self, model: nn.Module) -> bool:
+        try:
+            return model.get_submodule(self.path) is self.module and self.is_installed()
+        except AttributeError:
+            return False
+
+
+def parse_name(name: str) -> tuple[int, int]:
+    if not isinstance(name, str):
+        raise TypeError(f'a head\'s name is {name!r}, and must be a string such as "5.10"')
+    match = re.fullmatch(r"([0-9]{1,9})\.([0-9]{1,9})", name)
+    if match is None:
+        raise ValueError(f'{name!r} is no head\'s name, which is "layer.head", such as "5.10"')
+    return int(match[1]), int(match[2])
+
+
+def names_of(layers: Sequence[Layer]) -> list[str]:
+    return [f"{index}.{head}" for index, layer in enumerate(layers) for head in layer.heads]
+
+
+def locate(layers: Sequence[Layer], name: str) -> tuple[int, int]:
+    """Its layer, and its place among the heads that the layer has left."""
+    index, head = parse_name(name)
+    if index >= len(layers):
+        raise ValueError(f"there is no head {name}: layers go from 0 to {len(layers) - 1}")
+    layer = layers[index]
+    if head >= layer.built:
+        raise ValueError(f"there is no head {name}: heads go from 0 to {layer.built - 1}")
+    if head not in layer.heads:
+        raise ValueError(f"there is no head {name}: it was pruned")
+    return index, layer.heads.index(head)
+
+
+def by_layer(layers: Sequence[Layer], names: Names) -> dict[int, list[int]]:
+    """The places of these heads, each once."""
+    chosen: dict[int, list[int]] = {}
+    listed = names if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    for index, place in sorted({locate(layers, name) for name in listed}):
+        chosen.setdefault(index, []).append(place)
+    return chosen
 
 
 _LOGS = "_attnhead_logs"  # on torch's object for a checkpoint, so that they go when its graph does

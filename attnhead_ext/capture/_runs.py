@@ -75,6 +75,17 @@ class Run:
         self.decoder_labels: Tensor | None = None  # if they are all that shows its padding
         self.position_ids: Tensor | None = None
 
+    def note(self, module: nn.Module, options: Mapping[str, Any]) -> None:
+        """As a module starts: what transformers' arguments say, and no back end is told."""
+        labels, positions = options.get("labels"), options.get("position_ids")
+        if module is self.opener and positions is not None and hasattr(module, "main_input_name"):
+            self.position_ids = positions
+        # An encoder-decoder makes its decoder's input of the labels, with no mask.
+        if isinstance(labels, Tensor) and labels.ndim == 2:
+            is_pair = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
+            if is_pair and options.get("decoder_attention_mask") is None:
+                self.decoder_labels = labels
+
     def generation(self) -> Generation | None:
         """The one that this run is a step of."""
         found = this_thread.generation

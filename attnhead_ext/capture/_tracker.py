@@ -13,7 +13,6 @@ from attnhead_ext.capture._call import Activations, AttentionCall
 from attnhead_ext.capture._layer import Edit, Layer
 from attnhead_ext.capture._layout import Ends, TokenLayout
 from attnhead_ext.capture._runs import UNHEARD, Caller, Padding, Run, checked_padding, this_thread
-from attnhead_ext.capture._transformers.interface import note_arguments
 from attnhead_ext.capture._transformers.models import TransformersModels
 from attnhead_ext.compat import stored, torch_internals
 
@@ -94,7 +93,7 @@ class Tracker:
                 self._models.switch()
         if module is self._model and callable(history.run.padding):
             history.run.arguments = given, options
-        note_arguments(history.run, module, options)
+        history.run.note(module, options)
 
     def left(self, module: nn.Module, _: object, outputs: Any) -> None:
         history = self._histories.get(this_thread.caller) if self._watchers else None

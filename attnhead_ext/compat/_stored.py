@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 FORMAT = 3
 KINDS = {
     "attachment": "capture._attachment:Attachment",
-    "site": "capture._finding:Site",
+    "site": "capture._layer:Site",
     "layer": "capture._layer:Layer",
     "token span": "capture._layout:TokenSpan",
     "kept": "capture._records:Kept",

@@ -6,14 +6,21 @@ Private. The names here are for the other packages of attnhead_ext.
 from attnhead_ext.probing._ablation import Ablation, random_names
 from attnhead_ext.probing._gates import Gate, differentiating, gradients, new_gate
 from attnhead_ext.probing._importance import Loss, importance
-from attnhead_ext.probing._intervention import Change, ChosenTokens, Intervention
 from attnhead_ext.probing._losses import example_losses
 from attnhead_ext.probing._measure import measure
 from attnhead_ext.probing._plots import plot_edges
 from attnhead_ext.probing._positions import Positions, TokenChooser
 from attnhead_ext.probing._recording import Recording
 from attnhead_ext.probing._scan import repeated_tokens, scan
-from attnhead_ext.probing._session import Session, Staged, hidden_runs, is_being_edited, observe
+from attnhead_ext.probing._session import (
+    Change,
+    Intervention,
+    Session,
+    Staged,
+    hidden_runs,
+    is_being_edited,
+    observe,
+)
 from attnhead_ext.probing._tables import (
     HeadTable,
     Scores,
@@ -26,7 +33,6 @@ from attnhead_ext.probing._tables import (
 __all__ = [
     "Ablation",
     "Change",
-    "ChosenTokens",
     "Gate",
     "HeadTable",
     "Intervention",

@@ -20,9 +20,8 @@ from attnhead_ext.capture import (
     by_layer,
     checked_site,
 )
-from attnhead_ext.probing._intervention import ChosenTokens, Intervention
 from attnhead_ext.probing._positions import Positions, TokenChooser
-from attnhead_ext.probing._session import Session, observe
+from attnhead_ext.probing._session import ChosenTokens, Intervention, Session, observe
 
 _MODES = ("zero", "mean", "patch")
 

@@ -8,9 +8,8 @@ from torch import Tensor, nn
 
 from attnhead_ext.capture import Arguments, Attachment, AttentionCall, Inputs
 from attnhead_ext.probing._gates import Gate, gradients, new_gate
-from attnhead_ext.probing._intervention import Change, Intervention
 from attnhead_ext.probing._losses import TokenLosses, token_losses
-from attnhead_ext.probing._session import hidden_runs
+from attnhead_ext.probing._session import Change, Intervention, hidden_runs
 from attnhead_ext.probing._tables import HeadTable, grid_of, head_table
 
 Loss = Callable[[Any, Any], Tensor]  # from a model's outputs and inputs, to [examples]

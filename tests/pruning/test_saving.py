@@ -173,13 +173,20 @@ def test_an_optimizer_that_is_made_before_loading_has_every_parameter(kind):
 
 def test_a_state_with_other_keys_is_refused_even_without_strict():
     state = {f"old.{name}": x for name, x in pruned("vit").state_dict().items()}
+    with pytest.raises(ValueError, match="its keys are not this model's"):
+        pruned("vit", [[]]).load_state_dict(state, strict=False)
+    assert pruned("vit").load_state_dict(state, strict=False).unexpected_keys
+
+
+def test_a_state_whose_keys_transformers_renamed_loads_as_a_trainer_gives_it(tmp_path):
+    (saved := pruned("vit")).save_pretrained(tmp_path)
+    state = load_file(tmp_path / "model.safetensors")
+    assert state.keys() != saved.state_dict().keys()
     for model in (pruned("vit", [[]]), pruned("vit")):
         for parameter in model.parameters():
             parameter.data.zero_()
-        assert not any(model.load_state_dict(state, strict=False))
-        assert_close(logits_of(model), logits_of(pruned("vit")))
-    with pytest.raises(ValueError, match="its keys are not this model's"):
-        pruned("vit", [[]]).load_state_dict({f"a.{key}": x for key, x in state.items()}, False)
+        assert not any(model.load_state_dict(state, False))
+        assert torch.equal(logits_of(model), logits_of(saved))
 
 
 def test_a_pickled_state_beside_its_configuration(tmp_path):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from attnhead_ext import spec
 from attnhead_ext.autograd import enclosing_checkpoints
 from attnhead_ext.capture._call import Activations
-from attnhead_ext.capture._layer import Layer
+from attnhead_ext.capture._layer import INTERCEPTOR, Layer
 from attnhead_ext.capture._layout import Kind
 from attnhead_ext.capture._methods import ReplacedMethod
 from attnhead_ext.capture._torch.arguments import FunctionArguments, hides_later_keys
@@ -23,11 +23,9 @@ from attnhead_ext.functional import AboutKeys, Observer, current_observer, obser
 from attnhead_ext.nn import AttentionHead, MultiheadAttention, on_nested
 from attnhead_ext.spec import Problem
 
-_ATTRIBUTE = "_attnhead_interceptor"
-
 
 def interceptor_of(module: nn.Module) -> "Interceptor | None":
-    return vars(module).get(_ATTRIBUTE)
+    return vars(module).get(INTERCEPTOR)
 
 
 @stored
@@ -42,7 +40,7 @@ class Interceptor(ReplacedMethod):
 
     def __init__(self, module: nn.Module, layers: list[Layer]) -> None:
         super().__init__(module)
-        self.layers, vars(module)[_ATTRIBUTE] = layers, self
+        self.layers, vars(module)[INTERCEPTOR] = layers, self
         self._hook = module.register_forward_pre_hook(require_own_interceptor)
         vars(module).update({name: OtherMethod(self, name) for name in _other_methods(module)})
 
@@ -50,7 +48,7 @@ class Interceptor(ReplacedMethod):
         own = vars(self.module)
         self._hook.remove()
         self.layers = []
-        for name in [_ATTRIBUTE, *(name for name, x in own.items() if isinstance(x, OtherMethod))]:
+        for name in [INTERCEPTOR, *(name for name, x in own.items() if isinstance(x, OtherMethod))]:
             del own[name]
         self.take_off(self.module)
 

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from attnhead_ext import autograd, spec
+from attnhead_ext.capture._layer import ATTRIBUTE
 from attnhead_ext.capture._transformers import arguments
 from attnhead_ext.capture._transformers.arguments import BackendArguments, CachedTokens
-from attnhead_ext.capture._transformers.layers import ATTRIBUTE, BackendLayer, known_callers
+from attnhead_ext.capture._transformers.layers import BackendLayer, known_callers
 from attnhead_ext.compat import torch_internals, transformers_internals
 
 _COLLECTOR = transformers_internals.output_collector()

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from attnhead_ext.capture._inputs import Arguments, Inputs, Interface, Labelled
-from attnhead_ext.capture._runs import Run
 from attnhead_ext.capture._transformers.layers import is_transformers_model
 
 _TOKENS, _AUDIO_SAMPLES = 8, 4000  # of a made-up example
 
 
 def interface_of(model: nn.Module) -> Interface:
-    return TransformersInterface(model) if _has_its_conventions(model) else Interface(model)
+    has_its_conventions = isinstance(getattr(model, "main_input_name", None), str)
+    return TransformersInterface(model) if has_its_conventions else Interface(model)
 
 
 def predicts_next_token(model: Any) -> bool:
@@ -38,22 +38,6 @@ def new_dense_cache() -> Any:
     from transformers import DynamicCache
 
     return DynamicCache()
-
-
-def note_arguments(run: Run, module: Any, options: Mapping[str, Any]) -> None:
-    """As a module starts: what its arguments say of the tokens, and no back end is told."""
-    labels, positions = options.get("labels"), options.get("position_ids")
-    if module is run.opener and isinstance(positions, Tensor) and _has_its_conventions(module):
-        run.position_ids = positions
-    # An encoder-decoder makes its decoder's input of the labels, with no mask.
-    if isinstance(labels, Tensor) and labels.ndim == 2:
-        is_pair = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
-        if is_pair and options.get("decoder_attention_mask") is None:
-            run.decoder_labels = labels
-
-
-def _has_its_conventions(model: object) -> bool:
-    return isinstance(getattr(model, "main_input_name", None), str)
 
 
 class TransformersInterface(Interface):

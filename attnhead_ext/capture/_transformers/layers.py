@@ -10,12 +10,11 @@ from weakref import WeakSet
 from torch import nn
 
 from attnhead_ext._extras import require
-from attnhead_ext.capture._layer import Layer
+from attnhead_ext.capture._layer import ATTRIBUTE, Layer
 from attnhead_ext.capture._layout import Kind
 from attnhead_ext.compat import stored, transformers_internals
 
 BACKEND = "attnhead"
-ATTRIBUTE = "_attnhead_layer"
 HEAD_COUNTS = ("num_heads", "n_heads", "num_attention_heads")  # what modules call it
 
 known_callers: WeakSet[nn.Module] = WeakSet()  # they have called our back end without a layer

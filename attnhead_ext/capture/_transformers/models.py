@@ -6,10 +6,9 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from attnhead_ext.capture._layer import Layer
+from attnhead_ext.capture._layer import ATTRIBUTE, Layer
 from attnhead_ext.capture._runs import Run
 from attnhead_ext.capture._transformers.layers import (
-    ATTRIBUTE,
     BACKEND,
     BackendLayer,
     config_of,
