@@ -35,7 +35,7 @@ from attnhead_ext.capture._layer import (
     parse_name,
 )
 from attnhead_ext.capture._layout import Kind, TokenSpan
-from attnhead_ext.capture._methods import ReplacedMethod
+from attnhead_ext.capture._methods import StatingMethod
 from attnhead_ext.capture._padding import require_no_doubt
 from attnhead_ext.capture._runs import (
     Caller,
@@ -48,6 +48,7 @@ from attnhead_ext.capture._runs import (
 )
 from attnhead_ext.capture._state import evaluating, preserved
 from attnhead_ext.capture._text import UNLIMITED, TextModel, most_tokens, own_tokenizer, text_model
+from attnhead_ext.capture._torch.redirection import uncompiled
 from attnhead_ext.capture._tracker import Hook
 from attnhead_ext.capture._transformers.arguments import (
     BackendArguments,
@@ -103,9 +104,9 @@ __all__ = [
     "Names",
     "OwnCache",
     "Padding",
-    "ReplacedMethod",
     "Run",
     "Site",
+    "StatingMethod",
     "TextModel",
     "TokenSpan",
     "TransformersModels",
@@ -139,5 +140,6 @@ __all__ = [
     "register",
     "require_no_doubt",
     "text_model",
+    "uncompiled",
     "usual_visible",
 ]

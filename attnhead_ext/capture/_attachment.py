@@ -1,7 +1,8 @@
 """Putting a model on our kernels, and taking it off. Several views may share its layers."""
 
 import gc
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from torch import nn
@@ -10,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from attnhead_ext.capture import _finding
 from attnhead_ext.capture._inputs import Example, Inputs, Interface
 from attnhead_ext.capture._layer import Layer, Site
+from attnhead_ext.capture._runs import Padding, PaddingStatement
 from attnhead_ext.capture._torch.discovery import TokenUse
 from attnhead_ext.capture._torch.interceptor import interceptor_of
 from attnhead_ext.capture._tracker import Tracker, Watcher
@@ -70,7 +72,7 @@ class Attachment:
             raise
         self.models = models
         self._remember(backends)
-        self._follow_generation()
+        self.follow_generation()
         if are_new := sites != self.sites or not all(site.is_in(model) for site in sites):
             self._move_to(sites)
         if arguments is not None and discovery is not None:
@@ -104,11 +106,24 @@ class Attachment:
         for view in others:  # which keep the back end, and give it back in their turn
             view._remember(view.models.backends())
             view.models.switch()
-            view._follow_generation()
+            view.follow_generation()
 
     def watched_by(self, watcher: Watcher) -> AbstractContextManager[None]:
         self.require_our_back_end()
         return self.tracker.watching(watcher, self.model, self.layers, self.models)
+
+    @contextmanager
+    def stating(self, padding: Padding) -> Iterator[None]:
+        """For every view of these layers."""
+        statement = PaddingStatement(padding, self.model, {layer.kind for layer in self.layers})
+        trackers = {view.tracker for layer in self.layers for view in layer.views}
+        for tracker in trackers:
+            tracker.statements.append(statement)
+        try:
+            yield
+        finally:
+            for tracker in trackers:
+                tracker.statements.remove(statement)
 
     def require_idle(self, task: str) -> None:
         if any(layer.hooks for layer in self.layers):
@@ -178,7 +193,7 @@ class Attachment:
                 module.register_forward_hook(tracker.left, always_call=True),
             ]
 
-    def _follow_generation(self) -> None:
+    def follow_generation(self) -> None:
         for part in self.models.parts:
             StatingGenerate.put_on(part)
 

@@ -117,13 +117,17 @@ class TokenLayout:
         index = torch.arange(self.key_count, device=problem.q.device)
         real = (index >= 0).expand(self.batch, -1)
         doubt: Tensor | bool = False
-        if (mask := problem.dense_mask()) is not None:
+        stated = None if self.is_self_attention else self._run.stated_padding("encoder")
+        if isinstance(stated, Tensor):
+            self._require_fitting(stated, self.key_count)
+            return TokenSpan(self.first_key, ~stated.to(real.device))
+        if stated is None and (mask := problem.dense_mask()) is not None:
             mask = spec.without_expansion(mask)
             seen = shown(mask).any(2).any(1)
             if not self.is_self_attention and (seen != shown_in_full(mask).any(2).any(1)).any():
                 raise NotImplementedError(
                     "a bias leaves some of cross-attention's keys almost no weight, so they may or "
-                    "may not be padding. Hide padding with a boolean mask, or with -inf"
+                    "may not be padding. Say which are, with heads.padding"
                 )
             real = real & seen
         if problem.kv_lengths is not None:
@@ -169,14 +173,16 @@ class TokenLayout:
             return TokenSpan(first, real.expand(self.batch, -1), doubt)
         if isinstance(stated, bool):
             return TokenSpan(first, self._all_real())
-        rows, tokens = stated.shape
-        if rows != self.batch or tokens not in (self.query_count, int(first) + self.query_count):
-            raise ValueError(
-                f"padding has shape {[rows, tokens]}, but layer {self._place[0]} has "
-                f"{self.batch} sequences of {self.query_count} tokens. Where runs differ, give a "
-                "function of the model's arguments. Where layers differ, give a dict by their kinds"
-            )
+        self._require_fitting(stated, self.query_count, int(first) + self.query_count)
         return TokenSpan(first, ~stated[:, -self.query_count :].to(self._arguments.device))
+
+    def _require_fitting(self, stated: Tensor, *tokens: int) -> None:
+        if len(stated) != self.batch or stated.shape[1] not in tokens:
+            raise ValueError(
+                f"padding has shape {list(stated.shape)}, but layer {self._place[0]} has "
+                f"{self.batch} sequences of {tokens[0]} tokens. Where runs differ, give a function "
+                "of the model's arguments. Where layers differ, give a dict by their kinds"
+            )
 
     def _cross_queries(self) -> TokenSpan:
         if self.same_queries is not None:

@@ -32,3 +32,36 @@ class ReplacedMethod:
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         return self._before or MethodType(getattr(type(self.module), self.name), self.module)
+
+
+class StatingMethod(ReplacedMethod):
+    """Only notes what a method was asked. Copies of the module leave it out, or a shallow one would
+    call the original's method. Whoever put it on does so again for a deep copy or a pickle."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.__doc__ = self.__wrapped__.__doc__
+        _StateWithoutMethods.put_on(module)
+
+    @classmethod
+    def take_off(cls, module: nn.Module) -> None:
+        super().take_off(module)
+        if not any(isinstance(x, StatingMethod) for x in vars(module).values()):
+            _StateWithoutMethods.take_off(module)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__name__", "__qualname__", "__self__", "__func__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+
+class _StateWithoutMethods(ReplacedMethod):
+    name = "__getstate__"
+
+    def __call__(self) -> dict[str, Any]:
+        state = dict(self.__wrapped__())
+        for name, x in list(state.items()):
+            if isinstance(x, StatingMethod | _StateWithoutMethods):
+                del state[name]
+                state.update({} if x._before is None else {name: x._before})
+        return state

@@ -54,7 +54,10 @@ def read_dense(mask: Tensor, first: int | Tensor, count: int) -> RealTokens:
     seen = shown_in_full(square).any(1) & others
     by_others = seen.any(1)
     real, doubt = _judged(sees_itself, by_others, seen.diagonal(-1, 1, 2), seen.diagonal(1, 1, 2))
-    return RealTokens(real, doubt | (is_faint & ~by_others).any())
+    # Padding's queries may be let see everything, so that no row is empty. Only they see it then.
+    sees_all = (seen | ~others).all(2)
+    is_apart = sees_all & ~(seen & ~sees_all[..., None]).any(1) & ~sees_all.all(1, keepdim=True)
+    return RealTokens(real, doubt | (is_faint & ~by_others).any() | (is_apart.sum(1) > 1).any())
 
 
 def read_sparse(cells: Tensor, bits: Tensor, first: int | Tensor, count: int) -> RealTokens:

@@ -1,7 +1,9 @@
 """One forward pass of a model: who makes it, and what its arguments state about its tokens."""
 
+import inspect
+import reprlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -62,21 +64,70 @@ def in_this_thread(hook: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *given: hook(*given) if threading.get_ident() == thread else None
 
 
+class PaddingStatement:
+    """One block of `Heads.padding`."""
+
+    def __init__(self, padding: Padding, model: nn.Module, kinds: Collection[str | None]) -> None:
+        self.padding, self.model, self.thread = padding, model, threading.get_ident()
+        self._kinds = {"encoder", "decoder"} & (
+            {"encoder", "decoder"} if None in kinds else {*kinds}
+        )
+        if not callable(padding):
+            self._checked(padding)
+
+    def for_run(self, arguments: tuple[Any, Any] | None) -> StatedPadding:
+        """`arguments` are the model's, if it was called itself."""
+        if not callable(self.padding):
+            return self.padding
+        if arguments is None:
+            raise NotImplementedError(
+                "padding was given as a function of the model's arguments, but this run or this "
+                "view is of only a part of the model. Give it as a tensor"
+            )
+        given = inspect.signature(self.model.forward).bind(*arguments[0], **arguments[1])
+        return self._checked(self.padding(*given.args, **given.kwargs))
+
+    def _checked(self, padding: Any) -> StatedPadding:
+        if isinstance(padding, Mapping) and (others := padding.keys() - self._kinds):
+            raise ValueError(
+                f"padding has the key {others.pop()!r}, and the model's self-attention is of the "
+                f"kinds {sorted(self._kinds)}"
+            )
+        for x in padding.values() if isinstance(padding, Mapping) else [padding]:
+            is_tensor = isinstance(x, Tensor)
+            if not (x is False or (is_tensor and x.dtype == torch.bool and x.ndim == 2)):
+                what = f"{x.dtype} of shape {list(x.shape)}" if is_tensor else reprlib.repr(x)
+                raise TypeError(
+                    f"padding is {what}, and must be a boolean [batch, tokens] that is True for "
+                    "padding, or False if there is none"
+                )
+        return padding  # type: ignore[no-any-return]
+
+
 class Run:
     """Of the whole model, or of a part that was called alone."""
 
-    def __init__(self, opener: nn.Module | None, caller: Caller, layers: int) -> None:
+    def __init__(
+        self,
+        opener: nn.Module | None,
+        caller: Caller,
+        layers: int,
+        statement: PaddingStatement | None,
+    ) -> None:
         self.opener, self.caller = opener, caller
         self.calls = [0] * layers  # how often each has attended
         self.was_compiled = False
-        self.padding: Padding | None = None
-        self.arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None  # the whole model's
+        self._statement = statement
+        self._padding: StatedPadding | None = None
+        self._arguments: tuple[Any, Any] | None = None  # of the model that the statement is about
         # From a transformers model's arguments, each [batch, tokens].
         self.decoder_labels: Tensor | None = None  # if they are all that shows its padding
         self.position_ids: Tensor | None = None
 
-    def note(self, module: nn.Module, options: Mapping[str, Any]) -> None:
-        """As a module starts: what transformers' arguments say, and no back end is told."""
+    def note(self, module: nn.Module, given: tuple[Any, ...], options: dict[str, Any]) -> None:
+        """As a module starts: what its arguments say, and attention is not told."""
+        if self._statement is not None and module is self._statement.model:
+            self._arguments, self._padding = (given, options), None
         labels, positions = options.get("labels"), options.get("position_ids")
         if module is self.opener and positions is not None and hasattr(module, "main_input_name"):
             self.position_ids = positions
@@ -94,28 +145,8 @@ class Run:
         return found if any(x is self.opener for x in found.model.modules()) else None
 
     def stated_padding(self, kind: str | None) -> Tensor | bool | None:
-        if callable(self.padding):
-            if self.arguments is None:
-                raise NotImplementedError(
-                    "padding was given as a function of the model's arguments, but only a part of "
-                    "the model was called. Give it as a tensor"
-                )
-            self.padding = checked_padding(self.padding(*self.arguments[0], **self.arguments[1]))
-        if isinstance(self.padding, Mapping):
-            return self.padding.get(kind or "")
-        return self.padding
-
-
-def checked_padding(padding: Any) -> StatedPadding:
-    by_kind = padding if isinstance(padding, Mapping) else {"encoder": padding}
-    if others := by_kind.keys() - {"encoder", "decoder"}:
-        raise ValueError(f"padding has the key {others.pop()!r}, not 'encoder' or 'decoder'")
-    for x in by_kind.values():
-        is_mask = isinstance(x, Tensor) and x.dtype == torch.bool and x.ndim == 2
-        if not (is_mask or x is False):
-            what = f"{x.dtype} of shape {list(x.shape)}" if isinstance(x, Tensor) else repr(x)[:40]
-            raise TypeError(
-                f"padding is {what}, and must be a boolean [batch, tokens] that is True for "
-                "padding, or False if there is none"
-            )
-    return padding  # type: ignore[no-any-return]
+        if self._padding is None and self._statement is not None:
+            self._padding = self._statement.for_run(self._arguments)
+        return (
+            self._padding.get(kind or "") if isinstance(self._padding, Mapping) else self._padding
+        )

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from attnhead_ext.capture._call import Activations, AttentionCall
 from attnhead_ext.capture._layer import Edit, Layer
 from attnhead_ext.capture._layout import Ends, TokenLayout
-from attnhead_ext.capture._runs import UNHEARD, Caller, Padding, Run, checked_padding, this_thread
+from attnhead_ext.capture._runs import UNHEARD, Caller, PaddingStatement, Run, this_thread
 from attnhead_ext.capture._transformers.models import TransformersModels
 from attnhead_ext.compat import stored, torch_internals
 
@@ -45,7 +45,7 @@ class Tracker:
     def __init__(self) -> None:
         self._watchers: list[Watcher] = []
         self._histories: dict[Caller, _History] = {}
-        self._paddings: list[Padding] = []  # the last one holds
+        self.statements: list[PaddingStatement] = []
 
     def __getstate__(self) -> dict[str, Any]:
         return {}  # a copy is outside every block
@@ -53,13 +53,10 @@ class Tracker:
     def __setstate__(self, _: object) -> None:
         Tracker.__init__(self)
 
-    @contextmanager
-    def stating(self, padding: Padding) -> Iterator[None]:
-        self._paddings.append(padding if callable(padding) else checked_padding(padding))
-        try:
-            yield
-        finally:
-            del self._paddings[max(at for at, x in enumerate(self._paddings) if x is padding)]
+    def statement(self) -> PaddingStatement | None:
+        """This thread's latest, or else any thread's."""
+        own = [x for x in self.statements if x.thread == this_thread.caller[0]] or self.statements
+        return own[-1] if own else None
 
     @contextmanager
     def watching(
@@ -91,9 +88,7 @@ class Tracker:
             history.run = self._new_run(module)
             if not self._models.are_on_our_back_end():  # Whisper leaves it to time its tokens
                 self._models.switch()
-        if module is self._model and callable(history.run.padding):
-            history.run.arguments = given, options
-        history.run.note(module, options)
+        history.run.note(module, given, options)
 
     def left(self, module: nn.Module, _: object, outputs: Any) -> None:
         history = self._histories.get(this_thread.caller) if self._watchers else None
@@ -125,9 +120,7 @@ class Tracker:
         return self._histories[this_thread.caller]
 
     def _new_run(self, opener: nn.Module | None) -> Run:
-        run = Run(opener, this_thread.caller, len(self._layers))
-        run.padding = self._paddings[-1] if self._paddings else None
-        return run
+        return Run(opener, this_thread.caller, len(self._layers), self.statement())
 
     def _on_call(
         self, watcher: Watcher, hook: Hook, number: int, activations: Activations

@@ -15,6 +15,7 @@ from attnhead_ext.capture import (
     Inputs,
     checked_site,
     preserved,
+    uncompiled,
 )
 from attnhead_ext.circuits._blending import Blender
 from attnhead_ext.circuits._snapshot import Place, Snapshot
@@ -138,7 +139,7 @@ def measuring(attached: Attachment) -> Iterator[None]:
     with (
         torch.inference_mode(False),
         torch.no_grad(),
-        torch.compiler.set_stance("force_eager"),
+        uncompiled,
         preserved(attached.model),
     ):
         yield

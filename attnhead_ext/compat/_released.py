@@ -18,17 +18,10 @@ State = dict[str, Any]
 
 def _attachment(state: State) -> State:
     if "_parts" in state:  # format 1, whose layers are found again at the first use
-        parts, backends = state["_parts"], list(zip(state["_parts"], state["_before"], strict=True))
-        state = {"model": state["model"], "unread_backends": backends, "_layers": state["layers"]}
-    else:
-        parts, example = state["models"].parts, state["example"]
-        state |= {"tracker": state.pop("boundary"), "handles": state.pop("_handles")}
-        state["has_run_example"] = example is not None
-        if not state["is_detached"]:
-            definition_of("load_state_dict").put_on(state["model"])
-    for part in () if state.get("is_detached") else parts:
-        definition_of("generate").put_on(part)
-    return state
+        backends = list(zip(state["_parts"], state["_before"], strict=True))
+        return {"model": state["model"], "unread_backends": backends, "_layers": state["layers"]}
+    renamed = {"tracker": state.pop("boundary"), "handles": state.pop("_handles")}
+    return state | renamed | {"has_run_example": state["example"] is not None}
 
 
 def _layer(state: State) -> State:

@@ -216,6 +216,17 @@ def forward_hooks(model: nn.Module) -> Iterator[Callable[..., Any]]:
         yield from (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
 
 
+def adapts_loaded_state(module: nn.Module) -> bool:
+    """Whether any code but ours may add, rename or remove its keys as a state_dict loads."""
+    hooks = [
+        *module._load_state_dict_pre_hooks.values(),
+        *module._load_state_dict_post_hooks.values(),
+    ]
+    own = [type(module)._load_from_state_dict, *(getattr(x, "hook", x) for x in hooks)]
+    places = {str(getattr(x, "__module__", "")) for x in own} - {nn.Module.__module__}
+    return any(not x.startswith("attnhead_ext") for x in places)
+
+
 def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     """The module's own table of them, in which an assignment replaces one."""
     return module._buffers

@@ -11,9 +11,6 @@ from torch import Tensor
 
 from attnhead_ext.compat._stored import stored_function
 
-# An attribute of a model, which says that its modules have got transformers' own hooks.
-HAS_OUTPUT_HOOKS = "_output_capturing_hooks_installed"
-
 # The functions of masking_utils that make the parts of a mask, and for each the variable that its
 # result closes over.
 MASK_MAKERS = {

@@ -36,6 +36,7 @@ def attach(model: nn.Module, example: Inputs | None = None) -> "Heads":
         heads = Heads(Attachment(model))
     if heads._attached.attach(example):
         pruning.follow_loading(heads._attached)
+    pruning.StatingLoad.put_on(model)
     vars(model)[_ATTRIBUTE] = heads
     return heads
 
@@ -148,7 +149,7 @@ class Heads:
                 layers differ, a dict of those for "encoder" and "decoder". Or a function that
                 takes the model's arguments and returns any of these.
         """
-        return self._attached.tracker.stating(padding)
+        return self._attached.stating(padding)
 
     def effects(
         self,
@@ -303,9 +304,15 @@ class Heads:
         """Gives the model its earlier attention back. Pruning stays."""
         if self._state is not None:
             self._attached.detach()
-            pruning.stop_following_loading(self._state.model)
+            pruning.StatingLoad.take_off(self._state.model)
             del vars(self._state.model)[_ATTRIBUTE]
             self._state = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if hasattr(self._state, "models"):  # which format 1 has not
+            self._attached.follow_generation()
+            pruning.StatingLoad.put_on(self._attached.model)
 
     def __repr__(self) -> str:
         if self._state is None:

@@ -46,10 +46,13 @@ class _Gates:
     def __init__(self) -> None:
         self.all: list[Gate] = []  # each [rows, queries, heads]
         self.packing: Tensor | None = None  # [rows, queries]: the example that each token is of
+        self.padding: Tensor | bool | None = None  # as the user states it for the last layer
 
     def gated(self, call: AttentionCall, _: object) -> Change:
         if not self.all:
             self.packing = call.layout.examples()
+        if call.layout.is_self_attention:
+            self.padding = call.run.stated_padding(call.layout.kind)
         out = call.activations.out
         self.all.append(gate := new_gate(call.layer, out, out.shape[:3], 1))
         return lambda values: values * gate.leaf[..., None]
@@ -66,7 +69,7 @@ def _gate_gradients(
             is_causal = all(layer.kind == "decoder" for layer in attached.layers)
             tokens_first = attached.token_use is not None and attached.token_use.dim == 0
             per_token = token_losses(interface, arguments, is_causal, tokens_first)
-            losses = _mean_of_each_example(per_token, gates.packing)
+            losses = _mean_of_each_example(_without(gates.padding, per_token), gates.packing)
         else:
             losses = loss(arguments.given_to(model), interface.on_device(batch))
         if not gates.all:
@@ -77,6 +80,15 @@ def _gate_gradients(
     for gate, part in zip(gates.all, parts, strict=True):  # a layer's depths share its gates
         found[gate.layer] = found.get(gate.layer, 0) + part
     return examples, found
+
+
+def _without(padding: Tensor | bool | None, per_token: TokenLosses) -> TokenLosses:
+    values, counted, are_of_next_token = per_token
+    if not isinstance(padding, Tensor) or padding.shape != values.shape:
+        return per_token
+    left_out = padding | padding.roll(-1, 1) if are_of_next_token else padding
+    counted = counted & ~left_out.to(counted.device)
+    return TokenLosses(values.where(counted, 0), counted, are_of_next_token)
 
 
 def _mean_of_each_example(per_token: TokenLosses, packing: Tensor | None) -> Tensor:

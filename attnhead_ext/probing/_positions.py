@@ -45,6 +45,9 @@ class TokenChooser:
             prompt = _length_of_prompt(queries.real.shape[1], generation, seen)
             seen = _Seen(queries.real, prompt, generation)
         elif seen is not None and seen.prompt <= start <= seen.real.shape[1]:
+            may_be_chunk = generation is None and queries.real.shape[1] > 1
+            if may_be_chunk and _counts_from_the_end(self._positions):
+                raise _prompt_is_unknown()
             seen = seen._replace(real=torch.cat([seen.real[:, :start], queries.real], 1))
         else:
             raise _prompt_is_unknown()
@@ -62,6 +65,12 @@ def _length_of_prompt(tokens: int, generation: Generation | None, before: _Seen 
         return generation.prompt
     is_later_step = before is not None and before.generation is generation
     return before.prompt if before and is_later_step and not generation.uses_cache else tokens
+
+
+def _counts_from_the_end(positions: Positions) -> bool:
+    if isinstance(positions, slice):
+        positions = [positions.start or 0, positions.stop or 0]
+    return not isinstance(positions, Tensor) and any(x < 0 for x in positions)
 
 
 def _prompt_is_unknown() -> NotImplementedError:

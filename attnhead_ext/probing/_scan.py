@@ -1,5 +1,6 @@
 """Scores that find known kinds of heads, on random tokens that repeat (Olsson et al. 2022)."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -64,7 +65,9 @@ def _scores(
 
     for batch in tokens.split(size):
         arguments = model.arguments(batch[torch.arange(size) % len(batch)])
-        observe(attached, arguments, partial(hook, len(batch)), model.model)
+        # A model that takes any batch gets none of the example's masks, and so no padding.
+        with attached.stating(False) if model.batch is None else nullcontext():
+            observe(attached, arguments, partial(hook, len(batch)), model.model)
     if not found["entropy"] and names_of(attached.layers):
         raise NotImplementedError(
             "scan found no layer whose queries and keys are the input's tokens"

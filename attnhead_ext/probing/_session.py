@@ -120,7 +120,9 @@ def observe(
 ) -> None:
     """One forward pass for the hook's sake, by the model or by a part of it."""
     interface = interface_of(attached.model if model is None else model)
-    part, arguments = interface.for_attention_alone(arguments, [x.module for x in attached.sites])
+    needed, statement = [x.module for x in attached.sites], attached.tracker.statement()
+    needed += [statement.model] if statement and callable(statement.padding) else []
+    part, arguments = interface.for_attention_alone(arguments, needed)
     with torch.no_grad(), hidden_runs(attached, hook):
         arguments.given_to(part)
 

@@ -1,5 +1,6 @@
 """Pruning a model as a stored state says, before that is loaded."""
 
+import inspect
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnhead_ext.capture import Attachment, BackendLayer, ReplacedMethod, Site, records
-from attnhead_ext.compat import stored, transformers_internals
+from attnhead_ext.capture import Attachment, BackendLayer, Site, StatingMethod, records
+from attnhead_ext.compat import stored, torch_internals, transformers_internals
 from attnhead_ext.nn import KEPT_HEADS
 from attnhead_ext.pruning._narrowing import features_of, is_projection
 from attnhead_ext.pruning._plan import PrunePlan, Pruner
@@ -21,25 +22,21 @@ def follow_loading(attached: Attachment) -> None:
         if isinstance(layer, BackendLayer) and layer.is_pruned and not records.records_of(module):
             records.record(module, records.name_of_heads(0), layer.heads, layer.built)
     attached.handles.append(attached.model.register_load_state_dict_pre_hook(Restorer(attached)))
-    StatingLoad.put_on(attached.model)
 
 
-def stop_following_loading(model: nn.Module) -> None:
-    StatingLoad.take_off(model)
-
-
-@stored
-class StatingLoad(ReplacedMethod):
+class StatingLoad(StatingMethod):
     """torch does not tell a hook whether the load is strict."""
 
     name, is_strict = "load_state_dict", True
 
-    def __call__(self, state_dict: Any, strict: bool = True, *rest: Any, **options: Any) -> Any:
-        self.is_strict = strict
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        given = inspect.signature(self.__wrapped__).bind(*arguments, **options)
+        given.apply_defaults()
+        self.is_strict = given.arguments.get("strict", options.get("strict", True))
         try:
-            return self.__wrapped__(state_dict, strict, *rest, **options)
+            return self.__wrapped__(*arguments, **options)
         finally:
-            del self.is_strict
+            self.is_strict = True
 
 
 @stored
@@ -129,9 +126,15 @@ def _stored_plan(
 def _require_same_keys(model: nn.Module, state: Mapping[str, Tensor], prefix: str) -> None:
     """torch would raise only once the model is pruned and half loaded."""
     own, given = model.state_dict(prefix=prefix).keys(), {x for x in state if x.startswith(prefix)}
+    made_by_loading = (KEPT_HEADS, records.PREFIX, "gates")
+    may_be_adapted = tuple(
+        prefix + (path and f"{path}.")
+        for path, module in model.named_modules()
+        if torch_internals.adapts_loaded_state(module)
+    )
     for fault, keys in (("Missing", own - given), ("Unexpected", given - own)):
-        made_by_loading = (KEPT_HEADS, records.PREFIX, "gates")
-        if odd := sorted(x for x in keys if not x.rpartition(".")[2].startswith(made_by_loading)):
+        keys = {x for x in keys if not x.rpartition(".")[2].startswith(made_by_loading)}
+        if odd := sorted(x for x in keys if not x.startswith(may_be_adapted)):
             raise RuntimeError(
                 f"{fault} key(s) in the state_dict of a pruned model: {', '.join(odd[:5])}. "
                 "Nothing was changed. To load a part, call the attached model's own "

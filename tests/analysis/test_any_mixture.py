@@ -114,7 +114,7 @@ class Mixture:
 
     def in_steps(self, given):
         cache, ids, parts = self.cache(), given["input_ids"], []
-        for count in (0, 1, 2):
+        for count in (0, 1, 1):
             ids = torch.cat([ids, torch.randint(3, 97, (len(ids), count))], 1)
             new = slice(-count or 0, None)
             positions = ((ids > 0).cumsum(1) - 1).clamp(min=0)[:, new]

@@ -1,5 +1,7 @@
 """Which tokens are padding: stated, shown by a mask beyond doubt, or refused."""
 
+import threading
+
 import pytest
 import torch
 from torch import nn
@@ -51,6 +53,8 @@ UNCLEAR = {
     "causal and -100": lambda real: bias(keys(real), -100) + bias(CAUSAL, -torch.inf),
     "-100 beside the diagonal": lambda real: bias(keys(real) | EYE, -100),
     "strictly causal": lambda real: keys(real) & CAUSAL.tril(-1),
+    "with its rows open": lambda real: keys(real) | ~keys(real).mT,
+    "causal with its rows open": lambda real: keys(real) & CAUSAL | ~keys(real).mT,
     "queries alone": lambda real: keys(real).mT.expand(-1, -1, -1, COUNT).clone(),
 }
 NO_PADDING = {
@@ -138,6 +142,41 @@ def test_a_function_of_the_arguments_serves_the_source_too():
     assert_close(found.summary().entropy, expected.summary().entropy)
 
 
+@pytest.mark.parametrize("kind", ["own", "llama"])
+def test_every_tool_follows_a_function(kind):
+    def results(ids):
+        with heads.ablate("0.1", "mean", source=ids):
+            effects = heads.effects(ids, ids.where(ids < 50, 7), metric, positions=[-1])
+            return [effects + 0, heads.importance(ids) + 0, heads.scan().entropy + 0]
+
+    def metric(outputs, _):
+        return getattr(outputs, "logits", outputs)[:, 8, 3]
+
+    padded = models.batch("right")["input_ids"][1:2]
+    heads = ah.attach(small_gpt() if kind == "own" else models.small(kind), tokens())
+    with heads.padding(lambda ids, *_, **__: ids == 0):
+        found = results(padded)
+    assert_close(found, results(padded[:, :9]), rtol=0, atol=2e-5)
+
+
+def test_a_statement_reaches_other_views_and_a_threads_own_comes_first():
+    model, entered, has_run = small_gpt(), threading.Event(), threading.Event()
+    heads = ah.attach(model, tokens(COUNT))
+    part = ah.attach(model.blocks[1], torch.randn(3, COUNT, 48))
+
+    def elsewhere():
+        with heads.padding(False):
+            entered.set(), has_run.wait(60)
+
+    with heads.padding(~RIGHT), part.record() as recording:
+        (thread := threading.Thread(target=elsewhere)).start(), entered.wait(60)
+        model(tokens(COUNT))
+        has_run.set(), thread.join()
+    assert torch.equal(recording.stats("0.0").entropy.isfinite(), RIGHT)
+    with pytest.raises(ValueError, match="the key 'encoder'"), heads.padding({"encoder": False}):
+        pass
+
+
 def test_each_side_of_an_encoder_decoder():
     model = nn.Transformer(8, 2, 1, 1, 8, batch_first=True).eval()
     example = torch.randn(3, COUNT, 8), torch.randn(3, 5, 8), None, ~CAUSAL[:5, :5]
@@ -146,6 +185,13 @@ def test_each_side_of_an_encoder_decoder():
         model(*example)
     for layer, real in enumerate((RIGHT, RIGHT[:, :5], RIGHT[:, :5])):
         assert torch.equal(recording.stats(f"{layer}.0").entropy.isfinite(), real)
+    with (
+        heads.padding({"encoder": ~RIGHT}),
+        heads.ablate("2.0", site="v", positions=[-1]),
+        heads.record(activations="2.0") as recording,
+    ):
+        model(*example)
+    assert (recording.activation("2.0", "v") == 0).all(2).nonzero()[:, 1].tolist() == [8, 5, 0]
     with pytest.raises(ValueError, match="give a dict"), heads.padding(~RIGHT), heads.record():
         model(*example)
 

@@ -2,7 +2,9 @@
 
 import copy
 import inspect
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import pytest
@@ -17,7 +19,7 @@ from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
 
 import attnhead_ext as ah
 import models
-from any_models import tokens
+from any_models import small_gpt, tokens
 from attnhead_ext.capture import find_layers
 from models import assert_near
 
@@ -101,6 +103,19 @@ def test_torchs_flex_attention_is_found(wrap):
         assert_close(model(x), expected)
 
 
+def test_flex_attention_in_several_threads_leaves_the_compiler_on():
+    def run(_):
+        with torch.no_grad():
+            return model(x)
+
+    model, x, graphs = Flexible(flex_attention).requires_grad_(False), torch.randn(3, 7, 8), []
+    ah.attach(model, x)
+    with ThreadPoolExecutor(3) as pool:
+        assert_close([*pool.map(run, range(30))], [model(x)] * 30)
+    torch.compile(lambda y: y + 1, backend=lambda graph, _: graphs.append(graph) or graph)(x)
+    assert graphs
+
+
 @dataclass
 class Memory:
     keys: list = field(default_factory=list)
@@ -147,6 +162,82 @@ def test_our_own_runs_leave_no_trace_in_a_module(has_run):
     assert (state(), heads.names) == (before, ["0.0"])
 
 
+def test_each_run_of_a_sweep_starts_from_the_same_state():
+    heads = ah.attach(Remembering(), ids := tokens())
+    assert not heads.effects(ids, ids, lambda out, _: out.sum((1, 2))).any()
+
+
+def set_up(model, how):
+    if how == "weight":
+        model.out.weight.data *= 2
+    elif how == "module":
+        model.after.append(nn.Tanh())
+    elif how == "hook":
+        model.out.register_forward_hook(lambda _, __, out: 2 * out)
+    else:
+        model.factor, model.function = 2, torch.sin
+
+
+class SetsItselfUp(Remembering):
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.is_ready, self.after, self.function = how, False, nn.Sequential(), None
+        self.lazy = nn.LazyLinear(8, bias=False) if how == "lazy" else None
+        self.register_buffer("unset", torch.tensor(torch.nan).expand(3))
+
+    def forward(self, ids):
+        if not self.is_ready:
+            self.is_ready = set_up(self, self.how) or True
+        out = self.after(super().forward(ids) - self.steps)
+        out = out if self.function is None else self.function(out * self.factor)
+        return out if self.lazy is None else out + 0 * self.lazy(out)
+
+
+@pytest.mark.parametrize("how", ["weight", "module", "hook", "function", "lazy"])
+def test_a_model_that_sets_itself_up_in_its_first_run(how):
+    torch.manual_seed(0)
+    model = SetsItselfUp(how)
+    torch.manual_seed(0)
+    expected = SetsItselfUp(how)(tokens())
+    ah.attach(model, tokens()).scan()
+    assert_near(model(tokens()), expected)
+
+
+def test_another_threads_run_is_not_undone():
+    def loss(out, _):
+        (thread := threading.Thread(target=model, args=[other])).start(), thread.join()
+        return out.sum((1, 2))
+
+    model, other = Remembering(), tokens(3)
+    ah.attach(model, tokens()).importance(tokens(), loss=loss)
+    assert model.memory.keys[-1] is other
+
+
+def test_a_shallow_copy_generates_and_loads_for_itself():
+    ah.attach(model := models.small("llama"))
+    other, before = copy.copy(model), model.lm_head.weight.clone()
+    other._modules = other._modules | {"lm_head": nn.Linear(48, models.VOCABULARY, bias=False)}
+    other.generation_config = transformers.GenerationConfig(max_new_tokens=2)
+    other.load_state_dict(other.state_dict() | {"lm_head.weight": 0 * before})
+    assert torch.equal(model.lm_head.weight, before)
+    assert other.generate(tokens()).shape[1] == 16
+    assert (model.generate.__name__, model.generate.__self__) == ("generate", model)
+
+
+def test_a_models_own_ways_of_loading():
+    class Lenient(type(small_gpt())):
+        def load_state_dict(self, state, *, strict=False):
+            return super().load_state_dict(state, strict)
+
+    ah.attach(source := small_gpt(), tokens()).prune("0.1")
+    state, model = source.state_dict() | {"norm.old": torch.ones(1)}, small_gpt()
+    model.norm.register_load_state_dict_pre_hook(lambda _, own, *__: own.pop("norm.old") and None)
+    for own in (small_gpt(Lenient), model):
+        heads = ah.attach(own, tokens())
+        own.load_state_dict(state)
+        assert len(heads.names) == 17
+
+
 @torch.no_grad()
 def test_effects_with_a_module_that_stores_elsewhere():
     class Storing(LlamaMLP):
@@ -176,6 +267,15 @@ def test_positions_are_the_prompts_however_generate_goes_on(way):
     with (heads := ah.attach(model)).ablate(heads.names, positions=[-1]):
         found, expected = (model.generate(REPEATING, **options, **x).logits for x in (way, {}))
     assert_near(torch.cat(found), torch.cat(expected))
+
+
+def test_chunks_that_no_generate_has_stated_are_refused():
+    heads = ah.attach((model := models.small("llama")).model)
+    with (
+        pytest.raises(NotImplementedError, match="whole prompt"),
+        heads.ablate("0.0", positions=[-1]),
+    ):
+        model.generate(tokens(), max_new_tokens=2, prefill_chunk_size=4)
 
 
 def test_a_recording_with_drafts_gives_only_its_summary():

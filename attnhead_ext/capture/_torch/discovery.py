@@ -10,13 +10,14 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from attnhead_ext.capture._layer import Layer
 from attnhead_ext.capture._layout import Kind
 from attnhead_ext.capture._runs import in_this_thread
 from attnhead_ext.capture._torch.arguments import FunctionArguments, hides_later_keys
-from attnhead_ext.capture._torch.redirection import OnOurKernels, flex_uncompiled
+from attnhead_ext.capture._torch.redirection import OnOurKernels, uncompiled
 from attnhead_ext.compat import stored, torch_internals
 from attnhead_ext.functional import AboutKeys, Observer, observing
 from attnhead_ext.spec import Problem
@@ -51,7 +52,7 @@ def discover(model: nn.Module, run: Callable[[], object], inputs: Sequence[Tenso
         for module in (x for x in model.modules() if not isinstance(x, torch.jit.ScriptModule)):
             stack.enter_context(module.register_forward_pre_hook(entered, prepend=True))
             stack.enter_context(module.register_forward_hook(left, always_call=True))
-        with flex_uncompiled(), observing(tracer), tracer, redirection:
+        with uncompiled, observing(tracer), tracer, redirection:
             run()
     return replace(tracer.result(), calls_flex=redirection.has_seen_flex)
 
@@ -214,7 +215,9 @@ class _Tracer(TorchFunctionMode, Observer):
 
 def _tensors(tree: Any) -> list[Tensor]:
     leaves = torch_internals.leaves(tree)
-    return [x for x in leaves if isinstance(x, Tensor) and x.layout == torch.strided]
+    return [
+        x for x in leaves if isinstance(x, Tensor) and not is_lazy(x) and x.layout == torch.strided
+    ]
 
 
 def _users_line() -> str:

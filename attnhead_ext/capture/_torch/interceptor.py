@@ -17,7 +17,7 @@ from attnhead_ext.capture._layer import INTERCEPTOR, Layer
 from attnhead_ext.capture._layout import Kind
 from attnhead_ext.capture._methods import ReplacedMethod
 from attnhead_ext.capture._torch.arguments import FunctionArguments, hides_later_keys
-from attnhead_ext.capture._torch.redirection import OnOurKernels, flex_uncompiled
+from attnhead_ext.capture._torch.redirection import OnOurKernels, uncompiled
 from attnhead_ext.compat import stored, stored_function, torch_internals
 from attnhead_ext.functional import AboutKeys, Observer, current_observer, observing
 from attnhead_ext.nn import AttentionHead, MultiheadAttention, on_nested
@@ -63,7 +63,7 @@ class Interceptor(ReplacedMethod):
             forward = partial(on_nested, self.module, forward)
         running = _OneForward(self, [*arguments, options.get("query"), options.get("key")])
         with (
-            flex_uncompiled() if self.calls_flex else nullcontext(),
+            uncompiled if self.calls_flex else nullcontext(),
             observing(running),
             OnOurKernels(),
         ):

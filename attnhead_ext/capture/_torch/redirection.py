@@ -1,8 +1,8 @@
 """Sending torch's attention functions to ours, in one thread."""
 
+import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,12 +29,29 @@ class OnOurKernels(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-@contextmanager
-def flex_uncompiled() -> Iterator[None]:
-    """torch's flex_attention compiles itself, and then no mode can send it elsewhere."""
-    with torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
-        yield
+class _Uncompiled:
+    """A block in which nothing is compiled. torch's flex_attention compiles itself, and then no
+    mode can send it elsewhere. The setting is the process's, so threads share one block."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._settings = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._users == 0:
+                self._settings.enter_context(torch.compiler.set_stance("force_eager"))
+                self._settings.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                self._settings.close()
+
+
+uncompiled = _Uncompiled()
 
 
 def _flex_operator(*given: Any) -> tuple[Tensor, ...]:

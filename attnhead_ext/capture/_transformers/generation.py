@@ -5,9 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from attnhead_ext.capture._methods import ReplacedMethod
+from attnhead_ext.capture._methods import StatingMethod
 from attnhead_ext.capture._runs import Generation, this_thread
-from attnhead_ext.compat import stored
 
 _MAKE_DRAFTS = ("assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens", "use_mtp")
 
@@ -23,8 +22,7 @@ def is_generating() -> bool:
     return this_thread.generation is not None
 
 
-@stored
-class StatingGenerate(ReplacedMethod):
+class StatingGenerate(StatingMethod):
     name = "generate"
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
