@@ -1,4 +1,4 @@
-"""Reads a long document once into a cache a quarter the size, and answers questions from it.
+"""Reads a long document once into a smaller cache, and answers questions from it.
 
 With no file, the document is a ship's log that is made up here.
 """
@@ -31,7 +31,7 @@ def ships_log() -> str:
     return "\n".join(days)
 
 
-def main(document: str, prompts: list[str], name: str, keep: float) -> None:
+def main(document: str, prompts: list[str], name: str, keep: float | None) -> None:
     model: Any = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
     tokenizer = AutoTokenizer.from_pretrained(name)
     context = tokenizer(document, return_tensors="pt").input_ids
@@ -56,7 +56,7 @@ if __name__ == "__main__":
     parser.add_argument("file", nargs="?", type=Path, help="UTF-8 text")
     parser.add_argument("--ask", action="append", help="a sentence to complete; may be repeated")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--keep", type=float, default=0.25, help="default: 0.25")
+    parser.add_argument("--keep", type=float, help="a share of the cache; default: measured")
     options = parser.parse_args()
     if options.file and not options.ask:
         parser.error("give a sentence to complete about the file, with --ask")

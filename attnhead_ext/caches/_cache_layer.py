@@ -3,17 +3,19 @@
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
-from attnhead_ext import autograd
+from attnhead_ext import autograd, spec
 from attnhead_ext.caches._cache_plan import CachePlan
+from attnhead_ext.caches._channels import Channels
 from attnhead_ext.caches._page_table import MaskView, PageTable
 from attnhead_ext.caches._pool import PAGE, Pool, sent_to
-from attnhead_ext.capture import BackendArguments
+from attnhead_ext.capture import BackendArguments, current_generation
 from attnhead_ext.compat import stored
 from attnhead_ext.spec import Append
 
@@ -26,6 +28,7 @@ class CacheLayer(CacheLayerMixin):
 
     # Each head's window, and the same on the device.
     sent_windows: tuple[list[tuple[int, int]], Tensor] | None = None
+    channels: Channels | None = None  # in int8; format 2 has none
     is_sliding, is_croppable, supports_early_init = False, True, False
 
     def __init__(self, plan: CachePlan) -> None:
@@ -43,7 +46,7 @@ class CacheLayer(CacheLayerMixin):
         # How many of the latest tokens each KV head sees, or None for all, and how many first ones.
         self.reaches: list[int | None] = []
         self.keep_first = 0
-        self.is_initialized, self.sent_windows = False, None
+        self.is_initialized, self.sent_windows, self.channels = False, None, None
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
         raise NotImplementedError("this model updates one layer of its cache by itself")
@@ -70,10 +73,10 @@ class CacheLayer(CacheLayerMixin):
         with self.table.pool.lock, torch.inference_mode():
             yield self.table
 
-    def prepare(self, call: BackendArguments) -> None:
-        """Makes ready for the call's sequences, or refuses them."""
+    def prepare(self, call: BackendArguments, real: Tensor | None = None) -> None:
+        """Makes ready for the call's sequences, or refuses them. `real` may say their padding."""
         if self.table is None:
-            self._start(call)
+            self._start(call, call.real_queries(0).real if real is None else real)
         assert self.table is not None
         batch, own = len(call.k), self.table.batch
         if (call.k.dtype, call.k.device) != (self.dtype, self.table.device):
@@ -81,8 +84,12 @@ class CacheLayer(CacheLayerMixin):
                 f"the cache holds keys of {self.dtype} on {self.table.device}, but the model now "
                 f"makes {call.k.dtype} on {call.k.device}"
             )
-        if batch % own != 0:
-            raise ValueError(f"the cache has {own} sequences, but the input has {batch}")
+        # Only generate shows which sequence each row goes on from.
+        if batch % own != 0 or (own not in (1, batch) and current_generation() is None):
+            raise ValueError(
+                f"the cache has {own} sequences, but the input has {batch}. To go on from each "
+                "several times, first call batch_repeat_interleave"
+            )
         if batch != own:  # as generate repeats its input for beams and samples
             self.select([row * own // batch for row in range(batch)])
 
@@ -112,13 +119,14 @@ class CacheLayer(CacheLayerMixin):
         self.seen += k.shape[2]
 
     def append_without_padding(self, k: Tensor, v: Tensor, real: Tensor) -> None:
-        """Leaves out what comes before a sequence's first `real` token, [batch, tokens]."""
+        """`real` is [batch, tokens]. The host waits for its count."""
         has_begun = sent_to(k.device, [count < self.seen for count in self.padding]).bool()
-        chosen = (real.cumsum(1) > 0) | has_begun[:, None]
-        skipped = (~chosen).sum(1).tolist()
-        self._append_chosen(k, v, chosen[:, None].expand(k.shape[:3]))
+        is_inside = ~real & ((real.cumsum(1) > 0) | has_begun[:, None])
+        *skipped, leaves_gap = torch.cat([(~real).sum(1), is_inside.any()[None]]).tolist()
+        self._append_chosen(k, v, real[:, None].expand(k.shape[:3]))
         self.padding = [before + more for before, more in zip(self.padding, skipped, strict=True)]
-        self.shortest = max(self.shortest, *self.padding)
+        self.shortest = self.seen if leaves_gap else max(self.shortest, *self.padding)
+        self.is_scattered |= bool(leaves_gap)
 
     def fill(self, call: BackendArguments, kept: Tensor, real: Tensor) -> None:
         """Starts with the call's first tokens, of which only the `kept` are stored.
@@ -126,8 +134,10 @@ class CacheLayer(CacheLayerMixin):
         Those are [batch, kv heads, tokens], and `real` is [batch, tokens].
         """
         tokens = kept.shape[-1]
-        self.prepare(call)
-        self._append_chosen(call.k[:, :, :tokens], call.v[:, :, :tokens], kept)
+        k, v = call.k[:, :, :tokens], call.v[:, :, :tokens]
+        kept, real = kept.to(k.device), real.to(k.device)
+        self.prepare(replace(call, k=k, v=v), real)
+        self._append_chosen(k if self.channels is None else self.channels.levelled(k), v, kept)
         self.padding, self.is_scattered = (~real).sum(1).tolist(), True
         self.shortest = tokens - int(kept.flatten(0, 1).all(0).flip(0).cumprod(0).sum())
         if (window := call.model_window) is not None and tokens >= window:
@@ -160,6 +170,8 @@ class CacheLayer(CacheLayerMixin):
             with self.using_table() as table:
                 self.table = table.selected(sequences)
             self.padding = [self.padding[index] for index in sequences]
+            if self.channels is not None:
+                self.channels = self.channels.selected(sent_to(table.device, sequences))
 
     def remove_last(self, count: int) -> None:
         self.seen -= count
@@ -173,6 +185,34 @@ class CacheLayer(CacheLayerMixin):
         layer.select(range(len(self.padding)))
         return layer
 
+    def by_position(self) -> tuple[Tensor, Tensor, Tensor]:
+        """K, V, and which of their tokens are held, [batch, kv heads, tokens]."""
+        seen, table = self.seen, self.table
+        assert table is not None
+        with table.pool.lock:
+            pages, positions = table.pages(), table.positions()
+            read = [
+                spec.read_pages(x, scales, pages.page_table, self.dtype)
+                for x, scales in ((pages.k, pages.k_scales), (pages.v, pages.v_scales))
+            ]
+        read[0] = read[0] if self.channels is None else self.channels.restored(read[0])
+        used = torch.arange(positions.shape[2], device=table.device) < pages.kv_lengths[..., None]
+        places = positions.where(used, seen)[..., None]  # one more place takes the unused slots
+        k, v, held = (
+            x.new_zeros(*x.shape[:2], seen + 1, x.shape[3]).scatter(2, places.expand_as(x), x)
+            for x in (*read, used[..., None])
+        )
+        return k[:, :, :seen], v[:, :, :seen], held[:, :, :seen, 0]
+
+    def whole_keys_and_values(self) -> tuple[Tensor | None, Tensor | None]:
+        if self.table is None:
+            return None, None
+        if self.has_gaps or any(x and x < self.seen for x in self.reaches):
+            raise NotImplementedError(
+                "this cache's heads have dropped tokens, so its K and V are no whole tensors"
+            )
+        return self.by_position()[:2]
+
     def shares(self) -> Tensor:
         """[heads]: of the tokens seen, the share that each head still has, over the batch."""
         tokens = sum(self.seen - count for count in self.padding)
@@ -182,7 +222,7 @@ class CacheLayer(CacheLayerMixin):
         most = [self.seen if x is None else x + self.keep_first for x in self.reaches]
         return (lengths.minimum(lengths.new_tensor(most)).sum(0) / tokens)[self.kv_of_head]
 
-    def _start(self, call: BackendArguments) -> None:
+    def _start(self, call: BackendArguments, real: Tensor) -> None:
         plan, (batch, kv_heads, _, _) = self.plan, call.k.shape
         self.kv_of_head, self.dtype = call.kv_head_of_each(), call.k.dtype
         self.reaches = [window := call.model_window] * kv_heads
@@ -190,6 +230,9 @@ class CacheLayer(CacheLayerMixin):
             whole = {self.kv_of_head[place] for place in plan.whole}
             self.reaches = [window if x in whole else plan.window for x in range(kv_heads)]
             self.keep_first = plan.keep_first if len(whole) < kv_heads else 0
+        if plan.in_int8:
+            may_shift = call.softcap is None and call.sinks is None
+            self.channels = Channels.of(call.k, real, self.kv_of_head, may_shift)
         with torch.inference_mode():
             pool = Pool(call.k, call.v, plan.in_int8)
         rows = range(batch * kv_heads)

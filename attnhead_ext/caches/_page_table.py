@@ -185,7 +185,15 @@ class PageTable:
         return self._sent_lengths
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("pool", "kv_heads", "rows", "lengths")}
+        """With a pool of only its own tokens: the shared one has its copies', and cropped ones."""
+        with self.pool.lock:
+            filled: dict[int, int] = {}  # by page
+            for pages, length in zip(self.rows, self.lengths, strict=True):
+                for entry, page in enumerate(pages):
+                    filled[page] = max(filled.get(page, 0), length - entry * PAGE)
+            pool, numbers = self.pool.with_only(filled), {x: at for at, x in enumerate(filled)}
+        rows = [[numbers[page] for page in pages] for pages in self.rows]
+        return {"pool": pool, "kv_heads": self.kv_heads, "rows": rows, "lengths": self.lengths}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         PageTable.__init__(self, **state)

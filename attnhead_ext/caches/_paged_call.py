@@ -16,7 +16,14 @@ from attnhead_ext import autograd, spec
 from attnhead_ext.caches._cache_layer import CacheLayer
 from attnhead_ext.caches._page_table import MaskView, PageTable
 from attnhead_ext.caches._pool import sent_to
-from attnhead_ext.capture import BackendArguments, CachedTokens, Visible, usual_visible
+from attnhead_ext.capture import (
+    BackendArguments,
+    CachedTokens,
+    Visible,
+    current_generation,
+    shown,
+    usual_visible,
+)
 from attnhead_ext.compat import torch_internals
 from attnhead_ext.spec import Problem
 
@@ -98,13 +105,21 @@ def _attend(cache: CacheLayer, call: BackendArguments, may_drop: bool) -> Tensor
         # Backward must come here to be refused, even if only K or V needs a gradient.
         needs_gradient = call.k.requires_grad or call.v.requires_grad
         call = replace(call, q=call.q.detach().requires_grad_()) if needs_gradient else call
+    call, real = _levelled(cache, call), _real_queries(cache, call)
+    if real is not None and not _may_wait_for_padding(cache, real):
+        # The books cannot leave padding out, and a GPU cannot raise for it, so its rows get NaN.
+        call, real = (
+            replace(call, q=call.q.where(real.all(1)[:, None, None, None], torch.nan)),
+            None,
+        )
     if queries <= _PIECE or not (call.visible.causal and any(cache.reaches)):
-        return _attend_piece(cache, call, masks)
+        return _attend_piece(cache, call, masks, real)
     outs = []
     for start in range(0, queries, _PIECE):
         own = slice(start, start + _PIECE)
         piece = replace(call, q=call.q[:, :, own], k=call.k[:, :, own], v=call.v[:, :, own])
-        outs.append(_attend_piece(cache, piece, [_rows(mask, own) for mask in masks]))
+        of_piece = [_rows(mask, own) for mask in masks], None if real is None else real[:, own]
+        outs.append(_attend_piece(cache, piece, *of_piece))
         if may_drop:
             cache.drop_unseen()
     return torch.cat(outs, 1)
@@ -137,34 +152,51 @@ def _decoding_step(
     ):
         return None
     call = BackendArguments(q, k, v, visible, scale, 0.0, None, None, None, kv_of_head, None)
+    if (real := _real_queries(cache, call)) is not None and _may_wait_for_padding(cache, real):
+        return None
+    call = _levelled(cache, call)
     with table.pool.lock:
         if (planned := _in_one_launch(cache, call, [] if mask is None else [mask])) is None:
             return None
-        if (out := autograd.step_at_once(*planned, (q, k, v, mask))) is not None:
+        if (out := autograd.step_at_once(*planned, (call.q, call.k, v, mask))) is not None:
             cache.appended(planned[0])
             cache.drop_unseen()
         return out
 
 
-def _attend_piece(cache: CacheLayer, call: BackendArguments, masks: list[Tensor]) -> Tensor:
+def _levelled(cache: CacheLayer, call: BackendArguments) -> BackendArguments:
+    if (channels := cache.channels) is None:
+        return call
+    return replace(call, q=call.q * channels.scales_by_head, k=channels.levelled(call.k))
+
+
+def _attend_piece(
+    cache: CacheLayer, call: BackendArguments, masks: list[Tensor], real: Tensor | None
+) -> Tensor:
+    """With `real`, [batch, queries], the others are not stored."""
     assert cache.table is not None
-    first, end = cache.seen, cache.seen + call.q.shape[2]
+    end, order = cache.seen + call.q.shape[2], None
     masks = [x if x.shape[3] <= end else x[..., :end] for x in masks]  # as they are of all pieces
     with cache.table.pool.lock:  # a copy in another thread may move the pages
-        if (planned := _in_one_launch(cache, call, masks)) is not None:
+        if real is None and (planned := _in_one_launch(cache, call, masks)) is not None:
             given, problem = planned
             autograd.append(given)
             cache.appended(given)
         else:
-            if _may_skip_padding(cache, call):
-                cache.append_without_padding(call.k, call.v, _real_queries(call, first))
-            else:
+            if real is None:
                 cache.append(call.k, call.v)
-            mask = _mask_by_index(cache, cache.table, call, masks)
+            else:
+                cache.append_without_padding(call.k, call.v, real)
+                # The last query sits at the last key, so each row's padding must come first.
+                order = real.byte().argsort(dim=1, stable=True)[:, None, :, None]
+                call = replace(call, q=call.q.take_along_dim(order, 2))
+                masks = [x if x.shape[2] == 1 else x.take_along_dim(order, 2) for x in masks]
+            mask = _mask_by_index(cache, cache.table, call, masks, order)
             problem = _problem(cache, call, cache.table.pages(), mask)
         if call.q.shape[1] > spec.MAX_UNEVEN_HEADS:
             problem = spec.with_even_groups(problem)
-        return autograd.attend_paged(problem, needs_lse=False)[0].transpose(1, 2)
+        out = autograd.attend_paged(problem, needs_lse=False)[0].transpose(1, 2)
+    return out if order is None else out.take_along_dim(order.argsort(2).transpose(1, 2), 1)
 
 
 def _in_one_launch(
@@ -173,8 +205,6 @@ def _in_one_launch(
     """What stores the new tokens, and the problem that it completes. None if the mask by index
     needs more than that launch can do, which is key masks and windows for a single query."""
     window, view = _masked_window(cache, call), None
-    if _may_skip_padding(cache, call):
-        return None
     if window is not None or (masks and cache.has_gaps):
         _, heads, queries, _ = call.q.shape
         is_of_keys = [x.dtype == torch.bool and x.shape[1:3] == (1, 1) for x in masks] in (
@@ -215,19 +245,24 @@ def _problem(
     )
 
 
-def _may_skip_padding(cache: CacheLayer, call: BackendArguments) -> bool:
-    """Some sequence has yet to begin, and its first tokens are to be kept."""
-    return bool(cache.keep_first) and call.visible.mask is not None and cache.seen in cache.padding
+def _real_queries(cache: CacheLayer, call: BackendArguments) -> Tensor | None:
+    """[batch, queries], if some may be padding that would take up room in a head's own window."""
+    if call.visible.mask is None or all(x == call.model_window for x in cache.reaches):
+        return None
+    real = call.real_queries(cache.seen).real.expand(len(call.q), -1)
+    return None if autograd.is_free_to_read(real) and real.all() else real
+
+
+def _may_wait_for_padding(cache: CacheLayer, real: Tensor) -> bool:
+    """On a GPU that is only in a prompt: some sequence has yet to begin, or generate says so."""
+    generation = current_generation()
+    is_prompt = generation is not None and cache.seen < (generation.prompt or 0)
+    return is_prompt or cache.seen in cache.padding or autograd.is_free_to_read(real)
 
 
 def _masked_window(cache: CacheLayer, call: BackendArguments) -> int | None:
     """The model's window, where the kernels' own cannot stand for it."""
     return call.model_window if cache.is_scattered or cache.keep_first else None
-
-
-def _real_queries(call: BackendArguments, first: int) -> Tensor:
-    """[batch, queries]. A token that may be real is stored, and the mask still applies to it."""
-    return call.real_queries(first).real.expand(len(call.q), -1)
 
 
 def _window(cache: CacheLayer, call: BackendArguments) -> spec.Window | None:
@@ -248,9 +283,13 @@ def _window(cache: CacheLayer, call: BackendArguments) -> spec.Window | None:
 
 
 def _mask_by_index(
-    cache: CacheLayer, table: PageTable, call: BackendArguments, masks: list[Tensor]
+    cache: CacheLayer,
+    table: PageTable,
+    call: BackendArguments,
+    masks: list[Tensor],
+    order: Tensor | None,
 ) -> Tensor | None:
-    """[batch, heads, queries or 1, keys], once the queries are stored."""
+    """[batch, heads, queries or 1, keys], once the queries are stored. They may be in `order`."""
     window = _masked_window(cache, call)
     positions = spec.select(table.positions().clamp(0, cache.seen - 1), 1, cache.kv_of_head)
     positions, (batch, heads, queries, _) = positions[:, :, None], call.q.shape
@@ -261,13 +300,9 @@ def _mask_by_index(
         for x in map(spec.without_expansion, masks)
     ]
     if window is not None:
-        parts.append(positions > _query_positions(cache, queries, call.q.device) - window)
+        own = torch.arange(queries, device=call.q.device)[:, None] if order is None else order
+        parts.append(positions > own + (cache.seen - queries - window))
     return reduce(spec.both_masks, parts, None)
-
-
-def _query_positions(cache: CacheLayer, queries: int, device: torch.device) -> Tensor:
-    """[queries, 1], once they are stored."""
-    return torch.arange(cache.seen - queries, cache.seen, device=device)[:, None]
 
 
 def _with_shape_of_all(call: BackendArguments, keys: int) -> BackendArguments:
@@ -293,7 +328,7 @@ class PagedArguments(BackendArguments):
     @cached_property
     def _dense(self) -> Problem:
         cache, q = self.cache, self.q
-        k, v, held = self._by_position()
+        k, v, held = cache.by_position()
         problem = BackendArguments.problem_in_place(replace(self, k=k, v=v))
         visible = spec.select(held, 1, cache.kv_of_head)[:, :, None]
         if self.model_window is None and not any(cache.padding) and any(cache.reaches):
@@ -305,28 +340,14 @@ class PagedArguments(BackendArguments):
             visible = visible & self._in_reach()
         return problem._replace(mask=spec.both_masks(problem.mask, visible))
 
-    def _by_position(self) -> tuple[Tensor, Tensor, Tensor]:
-        """K, V, and which of their tokens are held, [batch, kv heads, tokens]."""
-        seen, table = self.cache.seen, self.cache.table
-        assert table is not None
-        with table.pool.lock:
-            pages, positions = table.pages(), table.positions()
-            stored = [
-                spec.read_pages(x, scales, pages.page_table, self.q.dtype)
-                for x, scales in ((pages.k, pages.k_scales), (pages.v, pages.v_scales))
-            ]
-        used = torch.arange(positions.shape[2], device=table.device) < pages.kv_lengths[..., None]
-        places = positions.where(used, seen)[..., None]  # one more place takes the unused slots
-        k, v, held = (
-            x.new_zeros(*x.shape[:2], seen + 1, x.shape[3]).scatter(2, places.expand_as(x), x)
-            for x in (*stored, used[..., None])
-        )
-        return k[:, :, :seen], v[:, :, :seen], held[:, :, :seen, 0]
-
     def _in_reach(self) -> Tensor:
-        """[batch, heads, queries, tokens]"""
-        cache, device = self.cache, self.q.device
-        reaches = sent_to(device, [cache.reaches[x] or cache.seen for x in cache.kv_of_head])
-        keys, starts = torch.arange(cache.seen, device=device), sent_to(device, cache.padding)
-        is_late = keys > _query_positions(cache, self.q.shape[2], device) - reaches[:, None, None]
-        return is_late | (keys < starts[:, None, None, None] + cache.keep_first)
+        """[batch, heads, queries, tokens]. A head's own window counts real tokens."""
+        cache, mask = self.cache, self.visible.mask
+        real = torch.ones(1, 1, 1, cache.seen, dtype=torch.bool, device=self.q.device)
+        if mask is not None and any(cache.padding):
+            real = real & shown(spec.without_expansion(mask)).any(2, True).any(1, True)
+        ranks = real.cumsum(3)
+        own = [x if x and x != self.model_window else cache.seen for x in cache.reaches]
+        reaches = sent_to(self.q.device, [own[x] for x in cache.kv_of_head])[:, None, None]
+        is_late = ranks > ranks[..., -self.q.shape[2] :].mT - reaches
+        return is_late | (ranks <= cache.keep_first)

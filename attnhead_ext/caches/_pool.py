@@ -90,6 +90,20 @@ class Pool:
             for owner in self.owners:
                 owner.renumber(new_numbers)
 
+    def with_only(self, filled: dict[int, int]) -> "Pool":
+        """A new pool of these pages, each with so many of its tokens, and zeros after them."""
+        pages, counts = sent_to(self.pages.k.device, [[*filled], [*filled.values()]])
+        is_unused = (torch.arange(PAGE, device=pages.device) >= counts[:, None])[:, None]
+
+        def own(x: Tensor) -> Tensor:
+            return x.index_select(0, pages).masked_fill_(
+                is_unused[(..., *[None] * (x.ndim - 3))], 0
+            )
+
+        pool = Pool.__new__(Pool)
+        pool.__setstate__({"pages": self.pages.map(own)})
+        return pool
+
     def copy_pages(self, sources: list[int], targets: list[int]) -> None:
         source, target = sent_to(self.pages.k.device, [sources, targets])
         self.pages.map(lambda x: x.index_copy_(0, target, x.index_select(0, source)))

@@ -36,7 +36,7 @@ from attnhead_ext.capture._layer import (
 )
 from attnhead_ext.capture._layout import Kind, TokenSpan
 from attnhead_ext.capture._methods import StatingMethod
-from attnhead_ext.capture._padding import require_no_doubt
+from attnhead_ext.capture._padding import require_no_doubt, shown
 from attnhead_ext.capture._runs import (
     Caller,
     Generation,
@@ -55,7 +55,7 @@ from attnhead_ext.capture._transformers.arguments import (
     CachedTokens,
     usual_visible,
 )
-from attnhead_ext.capture._transformers.generation import OwnCache, is_generating
+from attnhead_ext.capture._transformers.generation import OwnCache, current_generation
 from attnhead_ext.capture._transformers.interface import (
     could_be_on_hub,
     interface_of,
@@ -119,12 +119,12 @@ __all__ = [
     "can_be_cut",
     "checked_site",
     "could_be_on_hub",
+    "current_generation",
     "evaluating",
     "find_layers",
     "hidden",
     "in_this_thread",
     "interface_of",
-    "is_generating",
     "is_transposed",
     "is_users",
     "locate",
@@ -139,6 +139,7 @@ __all__ = [
     "records",
     "register",
     "require_no_doubt",
+    "shown",
     "text_model",
     "uncompiled",
     "usual_visible",

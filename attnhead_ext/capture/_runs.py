@@ -32,6 +32,10 @@ class Generation:
     is_in_chunks: bool
     has_drafts: bool
     uses_cache: bool
+    rows: int | None  # how many sequences it was handed
+    ids: Tensor | None  # their tokens, unless those were embeddings
+    real: Tensor | None  # its attention_mask
+    own_cache: object | None  # one of ours, if every run of the model is to get that
 
 
 class _RunsOfThread(threading.local):

@@ -13,6 +13,7 @@ from attnhead_ext.capture._call import Activations, AttentionCall
 from attnhead_ext.capture._layer import Edit, Layer
 from attnhead_ext.capture._layout import Ends, TokenLayout
 from attnhead_ext.capture._runs import UNHEARD, Caller, PaddingStatement, Run, this_thread
+from attnhead_ext.capture._transformers.generation import tell_own_cache
 from attnhead_ext.capture._transformers.models import TransformersModels
 from attnhead_ext.compat import stored, torch_internals
 
@@ -81,6 +82,7 @@ class Tracker:
                 self._histories.clear()  # which hold activations
 
     def entered(self, module: nn.Module, given: tuple[Any, ...], options: dict[str, Any]) -> None:
+        tell_own_cache(module, given, options)
         if not self._watchers or not self._hearing():
             return
         history = self._history()

@@ -105,7 +105,7 @@ _NOW: dict[str, dict[str, Any]] = {
     "analysis._track": {"Step": "step", "Track": "track"},
     "analysis._viewer": {},
     "analysis._viewer.html": {"Page": "page"},
-    "hf._cache": {"HeadCache": "cache"},
+    "hf._cache": {"HeadCache": ("cache", lambda state: state | {"_pieces": []})},
     "hf._cache_layer": {"CacheLayer": "cache layer"},
     "hf._cache_plan": {"CachePlan": "cache plan"},
     "hf._layer": {"Layer": ("backend layer", _layer), **_functions("register", package=".hf")},

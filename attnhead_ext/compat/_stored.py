@@ -27,6 +27,7 @@ KINDS = {
     "cache": "caches._cache:HeadCache",
     "cache layer": "caches._cache_layer:CacheLayer",
     "cache plan": "caches._cache_plan:CachePlan",
+    "channels": "caches._channels:Channels",
     "kept table": "caches._cache_plan:KeptTable",
     "page table": "caches._page_table:PageTable",
     "pool": "caches._pool:Pool",

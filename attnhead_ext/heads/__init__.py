@@ -269,15 +269,17 @@ class Heads:
         return caches.cache(self._attached, whole, window, keep_first, dtype)
 
     def compress(
-        self, context: Inputs, keep: float = 0.25, *, dtype: torch.dtype | None = None
+        self, context: Inputs, keep: float | None = None, *, dtype: torch.dtype | None = None
     ) -> Any:
         """Runs the model on `context`, and returns a cache with only what its heads need most.
 
-        Give `generate` the context and what follows it. Later tokens are all kept.
+        Give `generate` the context and what follows it. Later tokens are all kept. The cache's
+        `recall` says how much of the context it still recalls.
 
         Args:
             context: token ids, [batch, tokens], or a dict with those and an attention_mask.
-            keep: the share of all (KV head, token) pairs, chosen across heads and layers.
+            keep: the share of all (KV head, token) pairs, chosen across heads and layers. The
+                default is the smallest that is measured to be as good as the full cache.
             dtype: as in `cache`.
         """
         return caches.compress(self._attached, context, keep, dtype)

@@ -1,140 +1,139 @@
-"""Measures what a compressed cache still knows: codes hidden in a text, and the text that follows.
+"""Measures what a compressed cache still knows of facts that are hidden in a text.
 
-Each context has four sentences " The secret code for WORD is 12345. ". The cache is cut before any
-question is known, and an answer is right if greedy decoding would give the whole code.
+Each context has five codes to be copied, and five polls whose most frequent word is to be named.
+The cache is cut before any question is known.
 """
 
 import argparse
-import math
-import random
+import inspect
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from pydoc_data.topics import topics
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from matplotlib.figure import Figure
 from torch import Tensor
+from torch.nn.functional import avg_pool1d
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # for what the benchmarks share
 import attnhead_ext as ah
-from attnhead_ext.caches import score
+from attnhead_ext.caches import Context, ScoredContext, measured_cut, score
 from attnhead_ext.capture import name_of_cache_argument
-from command_line import markdown_table, start
+from command_line import Run, markdown_table, start
+from recall_questions import CODES, POLLS, are_right, quizzes
 
-DEPTHS = (0.1, 0.35, 0.6, 0.8)
-WORDS = "apple river tiger candle garden planet window forest silver dragon castle violin".split()  # noqa: SIM905
-FOLLOWING = 256  # tokens that perplexity is measured on
+MODELS = (
+    "openai-community/gpt2",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolLM2-360M-Instruct",
+)
+ROOM = 324  # positions that are left after a context
+KEEPS = (0.125, 0.25, 0.5)
+FULL, DEFAULT, OURS, WINDOW, LAST_QUERIES = "full", "default", "keep=", "a window", "last queries"
+OBSERVED, POOLED = 32, 7  # how many last queries choose, and how many neighbours share a score
 
-
-class Context(NamedTuple):
-    ids: list[int]
-    questions: list[tuple[list[int], list[int]]]  # each with its answer
-    following: list[int]
-
-
-class Cut(NamedTuple):
-    name: str
-    keep: float
-    dtype: torch.dtype | None = None
-    is_window: bool = False
-
-
-CUTS = [
-    Cut("full", 1),
-    Cut("full, int8", 1, torch.int8),
-    *(
-        cut
-        for keep in (0.25, 0.125)
-        for cut in (
-            Cut(f"keep={keep}", keep),
-            Cut(f"keep={keep}, int8", keep, torch.int8),
-            Cut("a window of that size", keep, is_window=True),
-        )
-    ),
-]
+Cut = tuple[str, float | None]  # a method, and its share
 
 
 @dataclass
 class Totals:
-    right: int = 0
-    loss: float = 0
+    codes: int = 0
+    polls: int = 0
     nbytes: int = 0
 
 
-def contexts_of(text: str, tokenizer: Any, count: int, tokens: int) -> Iterator[Context]:
-    def encode(words: str) -> list[int]:
-        return list(tokenizer(words, add_special_tokens=False, verbose=False).input_ids)
-
-    ids, span, choice = encode(text), tokens + FOLLOWING + 1, random.Random(0)
-    if len(ids) < span:
-        raise SystemExit(f"the text has {len(ids):,} tokens, and needs {span:,}")
-    for index in range(count):
-        first = index * (len(ids) - span) // count  # in a short text, contexts overlap
-        codes = {word: choice.randrange(10_000, 100_000) for word in choice.sample(WORDS, 4)}
-        needles = [encode(f" The secret code for {word} is {x}. ") for word, x in codes.items()]
-        end = first + tokens - sum(map(len, needles))
-        own = ids[first:end]
-        for depth, needle in reversed([*zip(DEPTHS, needles, strict=True)]):
-            place = int(depth * (end - first))
-            own[place:place] = needle
-        asked = [
-            (encode(f"\nThe secret code for {w} is"), encode(f" {x}")) for w, x in codes.items()
-        ]
-        yield Context(own, asked, ids[end : end + FOLLOWING + 1])
+def by_last_queries(heads: ah.Heads, model: Any, scored: ScoredContext) -> dict[int, Tensor]:
+    """SnapKV's idea (Li et al. 2024). Scores are ranks, so each KV head keeps as many keys."""
+    (cache := scored.full.copy()).crop(-OBSERVED)
+    with heads.record(stats=["key_mass"]) as recording:
+        last = scored.context.ids[:, -OBSERVED:]
+        model(last, logits_to_keep=1, **{name_of_cache_argument(model): cache})
+    ranks = {}
+    for layer, ours in scored.scores.items():
+        mass: Any = recording.stats(layer).key_mass
+        mass = avg_pool1d(mass.unflatten(1, (ours.shape[1], -1)).sum(2), POOLED, 1, POOLED // 2)
+        mass[..., -OBSERVED:] = torch.inf
+        ranks[layer] = mass.argsort(2).argsort(2).float()
+    return ranks
 
 
-def caches_of(heads: Any, ids: Tensor) -> Iterator[Any]:
-    """One for each cut, as `compress` makes them. The keys are scored once for all."""
-    scored = score(heads._attached, ids)
+def caches_of(model: Any, ids: Tensor, has_curves: bool) -> Iterator[tuple[Cut, Any]]:
+    """As `compress` makes them. The keys are scored once for all."""
+    heads = ah.attach(model)
+    scored = score(Context(heads._attached, ids))
+    yield (FULL, None), scored.full
+    yield (DEFAULT, None), measured_cut(scored, None, None)
+    if not has_curves:
+        yield (OURS, 0.25), scored.cut([0.25])
+        return
     age = torch.arange(ids.shape[1], device=ids.device).float()
-    latest = replace(scored, scores={layer: age.expand_as(x) for layer, x in scored.scores.items()})
-    for cut in CUTS:
-        yield (latest if cut.is_window else scored).fill(heads.cache(dtype=cut.dtype), cut.keep)
+    for method, scores in (
+        (OURS, scored.scores),
+        (LAST_QUERIES, by_last_queries(heads, model, scored)),
+        (WINDOW, {layer: age.expand_as(x) for layer, x in scored.scores.items()}),
+    ):
+        for keep in KEEPS:
+            yield (method, keep), replace(scored, scores=scores).cut([keep])
 
 
-def logits_after(model: Any, cache: Any, ids: list[int]) -> Tensor:
-    """For each token but the first."""
-    given = {name_of_cache_argument(model): cache.copy()}
-    logits: Tensor = model(torch.tensor([ids[:-1]], device=model.device), **given).logits
-    return logits[0].float().cpu()
+def measure(run: Run, name: str, text: str, options: argparse.Namespace) -> dict[Cut, Totals]:
+    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=run.dtype)
+    tokens = min(options.tokens, model.config.max_position_embeddings - ROOM)
+    asked = [*quizzes(text, AutoTokenizer.from_pretrained(name), options.contexts, tokens, seed=0)]
+    totals: dict[Cut, Totals] = defaultdict(Totals)
+    for quiz in run.progress(asked):
+        ids = torch.tensor([quiz.ids], device=run.device)
+        for cut, cache in caches_of(model.to(run.device), ids, options.plot is not None):
+            totals[cut].nbytes += cache.nbytes
+            right = are_right(model, cache, quiz.codes + quiz.polls)
+            totals[cut].codes += sum(right[:CODES])
+            totals[cut].polls += sum(right[CODES:])
+
+    counts = f"codes of {CODES * len(asked)}", f"polls of {POLLS * len(asked)}"
+    table = markdown_table(f"{name}, contexts of {tokens:,} tokens.", "cache", "bytes", *counts)
+    for (method, keep), own in totals.items():
+        share = f"{own.nbytes / totals[FULL, None].nbytes:.0%}"
+        table.add_row(f"{method} {keep or ''}", share, str(own.codes), str(own.polls))
+    run.console.print(table)
+    return totals
+
+
+def draw(results: dict[str, dict[Cut, Totals]], file: Path) -> None:
+    figure = Figure(figsize=(3 * len(results), 3), dpi=110, layout="constrained")
+    panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
+    for axes, (name, totals) in zip(panels, results.items(), strict=True):
+        full = totals[FULL, None]
+        points = {cut: (100 * x.nbytes / full.nbytes, x.codes) for cut, x in totals.items()}
+        for method in (OURS, LAST_QUERIES, WINDOW):
+            line = [*(points[method, keep] for keep in KEEPS), points[FULL, None]]
+            label = "compress, with a given keep" if method == OURS else method
+            axes.plot(*zip(*line, strict=True), marker=".", label=label)
+        axes.plot(*points[DEFAULT, None], "k*", markersize=12, label="compress, by default")
+        axes.set(title=name.rpartition("/")[2], xlabel="bytes, % of the full cache", xlim=(0, 104))
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set(ylabel="right codes", ylim=(-2, None))
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
+    figure.savefig(file)
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--text", type=Path, help="a UTF-8 file; default: Python's own reference")
-    parser.add_argument("--contexts", type=int, default=25, help="default: 25")
-    parser.add_argument("--tokens", type=int, default=2000, help="in a context; default: 2000")
+    parser.add_argument("--model", action="append", help=f"default: {', '.join(MODELS)}")
+    parser.add_argument("--text", type=Path, help="a UTF-8 file; default: some of Python's source")
+    parser.add_argument("--contexts", type=int, default=20, help="default: 20")
+    parser.add_argument("--tokens", type=int, default=1000, help="in a context; default: 1000")
+    parser.add_argument("--plot", type=Path, help="measures other cuts too, and draws them here")
     run, options = start(parser)
-    text = options.text.read_text("utf-8-sig") if options.text else "\n".join(topics.values())
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
-    contexts = list(contexts_of(text, tokenizer, options.contexts, options.tokens))
-    model: Any = AutoModelForCausalLM.from_pretrained(options.model, dtype=run.dtype)
-    heads, totals = ah.attach(model.to(run.device)), [Totals() for _ in CUTS]
-
-    for ids, questions, following in run.progress(contexts):
-        caches = caches_of(heads, torch.tensor([ids], device=run.device))
-        for total, cache in zip(totals, caches, strict=True):
-            total.nbytes += cache.nbytes
-            for question, answer in questions:
-                logits = logits_after(model, cache, question + answer)
-                total.right += logits[-len(answer) :].argmax(1).tolist() == answer
-            logits = logits_after(model, cache, following)
-            total.loss += float(
-                torch.nn.functional.cross_entropy(logits, torch.tensor(following[1:]))
-            )
-
-    count = len(contexts)
-    title = f"{options.model}, {count} contexts of {options.tokens:,} tokens."
-    table = markdown_table(title, "cache", "MiB", f"right of {len(DEPTHS) * count}", "perplexity")
-    for cut, total in zip(CUTS, totals, strict=True):
-        figures = f"{total.nbytes / count / 2**20:.1f}", str(total.right)
-        table.add_row(cut.name, *figures, f"{math.exp(total.loss / count):.2f}")
-    run.console.print(table)
+    code = "".join(map(inspect.getsource, (argparse, inspect)))
+    text = options.text.read_text("utf-8-sig") if options.text else code
+    results = {name: measure(run, name, text, options) for name in options.model or MODELS}
+    if options.plot is not None:
+        draw(results, options.plot)
 
 
 if __name__ == "__main__":

@@ -26,10 +26,10 @@ KEEP, NEW_TOKENS, SHORT = 0.25, 16, 16
 
 def compression(run: Run, plain: Any, ids: Tensor) -> Table:
     heads = ah.attach(model := copy.deepcopy(plain))
-    title = f"Compressing to keep={KEEP}."
+    title = "Compressing, with the default keep."
     table = markdown_table(title, "tokens", "seconds", "times the prefill", "peak KiB a token")
     for tokens in (ids.shape[1] * 2 // 7, ids.shape[1] - 1):
-        compress = partial(heads.compress, ids[:, :tokens], KEEP)
+        compress = partial(heads.compress, ids[:, :tokens])
         prefill = partial(model, ids[:, :tokens], logits_to_keep=1)
         calls = [partial(peak_memory, x, run.device) for x in (compress, prefill)]
         (own, most), (usual, _) = run.time_long_calls(calls)

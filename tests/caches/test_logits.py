@@ -39,8 +39,8 @@ def test_a_full_cache_gives_the_usual_logits(kind, side):
 @each_padding
 def test_int8_gives_the_reference_on_the_rounded_values(kind, side):
     (plain, model, heads), given = pair(kind), models.batch(side, TOKENS)
-    found = caches.in_steps(model, heads.cache(dtype=torch.int8), given, STEPS)
-    assert_near(found, caches.reference_logits(plain, given, rounds_from=0))
+    found = caches.in_steps(model, cache := heads.cache(dtype=torch.int8), given, STEPS)
+    assert_near(found, caches.reference_logits(plain, given, rounds_from=0, cache=cache))
     assert not torch.allclose(found, caches.reference_logits(plain, given), atol=1e-3)
 
 
@@ -55,6 +55,35 @@ def test_a_window_gives_the_masked_reference(kind, side, window, keep_first):
     assert_near(found, caches.reference_logits(plain, given, hides))
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "qwen2"])
+@pytest.mark.parametrize("keep_first", [0, 2])
+@pytest.mark.parametrize("steps", [[40, 1, 1, 18], [25, 1, 1, 7, 26], [600]], ids=str)
+def test_a_window_counts_real_tokens_wherever_the_padding_is(kind, keep_first, steps):
+    (plain, model, heads), given = pair(kind, sliding_window=20), models.batch("none", sum(steps))
+    real = given["attention_mask"]
+    real[0, 22:40] = real[1, :5] = real[1, 42:50] = real[2, 3:27:2] = real[2, 500:530] = 0
+    options = {"whole": WHOLE, "window": 6, "keep_first": keep_first}
+    hides = caches.outside_the_window(plain, real, **options)
+    expected = caches.reference_logits(plain, given, hides)
+    assert_near(caches.in_steps(model, heads.cache(**options), given, steps), expected)
+    with heads.ablate(
+        "0.5", "patch", source=given | {"position_ids": caches.positions_of(real)}, site="q"
+    ):
+        assert_near(caches.in_steps(model, heads.cache(**options), given, steps), expected)
+
+
+@pytest.mark.parametrize("prompt", [1, 16, 200])
+@torch.no_grad()
+def test_int8_holds_with_huge_channels_in_the_keys(prompt):
+    model, given = models.small("gpt2"), models.batch("none", 260)
+    for block in model.transformer.h:  # a bias of K shifts whole rows, so the logits stay
+        block.attn.c_attn.bias[48:96:8] += 300
+    expected = model(**given).logits.flatten(0, 1).argmax(1)
+    cache = ah.attach(model).cache(dtype=torch.int8)
+    found = caches.in_steps(model, cache, given, [prompt, 260 - prompt]).argmax(1)
+    assert (found != expected).float().mean() <= 1 / 20
+
+
 @pytest.mark.parametrize("kind", ["llama", "qwen2"])
 @each_padding
 @each_dtype
@@ -62,8 +91,11 @@ def test_a_prompt_of_several_pieces(kind, side, dtype):
     (plain, model, heads), given = pair(kind, sliding_window=70), models.batch(side, 1102)
     options = {"whole": WHOLE, "window": 40, "keep_first": 4}
     hides = caches.outside_the_window(plain, given["attention_mask"], **options)
-    found = caches.in_steps(model, heads.cache(**options, dtype=dtype), given, [1100, 1, 1])
-    assert_near(found, caches.reference_logits(plain, given, hides, None if dtype is None else 0))
+    found = caches.in_steps(
+        model, cache := heads.cache(**options, dtype=dtype), given, [1100, 1, 1]
+    )
+    rounds_from = None if dtype is None else 0
+    assert_near(found, caches.reference_logits(plain, given, hides, rounds_from, cache=cache))
 
 
 @each_decoder
@@ -75,7 +107,7 @@ def test_a_compressed_cache_gives_the_masked_reference(kind, side, dtype):
         given["attention_mask"][1, :33] = given["attention_mask"][2, :97] = 0
     cache = heads.compress({name: x[:, :100] for name, x in given.items()}, 0.4, dtype=dtype)
     hides, rounds_from = caches.dropped_by(cache, 130), None if dtype is None else 100
-    expected = caches.reference_logits(plain, given, hides, rounds_from, start=100)
+    expected = caches.reference_logits(plain, given, hides, rounds_from, start=100, cache=cache)
     assert cache.kept.max() < 0.9
     assert_near(caches.in_steps(model, cache, given, [1, 24, 1, 1, 3]), expected)
 

@@ -46,7 +46,7 @@ def bytes_reached_from(*roots):
 def test_compression_frees_the_rest(heads, given, keep):
     context = given["input_ids"][:, :TOKENS]
     cache, in_int8 = (heads.compress(context, keep, dtype=x) for x in (None, torch.int8))
-    assert cache.nbytes == pytest.approx(bytes_reached_from(cache), rel=0.001)
+    assert cache.nbytes + context.nbytes == pytest.approx(bytes_reached_from(cache), rel=0.001)
     assert keep * FULL < cache.nbytes < 1.15 * keep * FULL
     assert cache.nbytes > 3.5 * in_int8.nbytes
     assert cache.kept.mean() == pytest.approx(keep)

@@ -30,7 +30,7 @@ def test_bad_arguments_of_cache(heads, options, message):
         heads.cache(**options)
 
 
-@pytest.mark.parametrize("keep", [0, -0.5, 1.01, 25, float("nan"), "half", None])
+@pytest.mark.parametrize("keep", [0, -0.5, 1.01, 25, float("nan"), "half"])
 def test_keep_is_a_share(heads, keep):
     with pytest.raises((ValueError, TypeError), match="keep"):
         heads.compress(IDS, keep)
@@ -84,7 +84,7 @@ def test_a_crop_into_dropped_tokens(how):
     heads = ah.attach(model := models.small("mistral" if how == "sliding layers" else "llama"))
     cache = heads.cache(whole=[], window=5) if how == "window" else heads.cache()
     caches.in_steps(model, cache, GIVEN, [80])
-    cache = heads.compress(IDS[:, :80]) if how == "compressed" else cache
+    cache = heads.compress(IDS[:, :80], 0.25) if how == "compressed" else cache
     with pytest.raises(ValueError, match="has dropped"):
         cache.crop(-30)
     with pytest.raises(ValueError, match="minus the number"):

@@ -153,7 +153,7 @@ def test_a_step_of_flash_attn_takes_three_launches(changes, is_watched):
 def test_a_padded_step_from_our_caches_takes_three_launches_a_layer(
     kind, how, is_watched, monkeypatch
 ):
-    """That is a step in which no KV head needs a new page."""
+    """That is a step in which no KV head needs a new page. int8 also scales q and K's channels."""
     model, given = models.small(kind, head_dim=16), models.batch("none", 60)
     given["attention_mask"][1, :21] = 0
     heads = ah.attach(model)
@@ -176,5 +176,6 @@ def test_a_padded_step_from_our_caches_takes_three_launches_a_layer(
     with emulator.emulating(80):
         found = caches.in_steps(model, cache, given, [1] * 4)
     models.assert_near(found, expected, 1e-3 if how == "int8" else 2e-5)
+    levelling = ["aten::mul.Tensor", "aten::addcmul"] * (how == "int8" and is_watched)
     for layer in range(3):
-        assert STEP in by_layer[layer::3], by_layer
+        assert STEP + levelling in by_layer[layer::3], by_layer

@@ -34,11 +34,11 @@ def rounded_to_int8(x):
     return ((x.float() / scales).round().to(x.dtype) * scales).nan_to_num(0)
 
 
-def reference_model(model, real, hides=None, rounds_from=None):
+def reference_model(model, real, hides=None, rounds_from=None, cache=None):
     """A copy of an unpruned model, on the pure-Python head.
 
     `hides(layer)` is True where a key is hidden, [batch, kv heads, queries, keys]. Queries from
-    position `rounds_from` on see K and V rounded to int8.
+    position `rounds_from` on see K and V rounded to int8, K with the channels' scales of `cache`.
     """
 
     def attention(module, q, k, v, _mask, scaling=None, sliding_window=None, **options):
@@ -49,7 +49,8 @@ def reference_model(model, real, hides=None, rounds_from=None):
         own["window"] = None if sliding_window is None else (sliding_window - 1, 0)
         out = ah.reference.attention(q, k, v, visible, causal=True, **own)
         if rounds_from is not None:
-            k, v = rounded_to_int8(k), rounded_to_int8(v)
+            factors, shifts, _ = cache.layers[module.layer_idx].channels
+            k, v = (rounded_to_int8(k * factors + shifts) - shifts) / factors, rounded_to_int8(v)
             rounded = ah.reference.attention(q, k, v, visible, causal=True, **own)
             out[:, :, rounds_from:] = rounded[:, :, rounds_from:]
         return out.transpose(1, 2), None
@@ -61,9 +62,9 @@ def reference_model(model, real, hides=None, rounds_from=None):
 
 
 @torch.no_grad()
-def reference_logits(model, given, hides=None, rounds_from=None, start=0):
+def reference_logits(model, given, hides=None, rounds_from=None, start=0, cache=None):
     ids, real = given["input_ids"], given["attention_mask"]
-    reference = reference_model(model, real, hides, rounds_from)
+    reference = reference_model(model, real, hides, rounds_from, cache)
     logits = reference(ids, position_ids=positions_of(real), use_cache=False).logits
     return logits[:, start:][real[:, start:].bool()]
 
@@ -72,8 +73,8 @@ def outside_the_window(model, real, whole, window, keep_first):
     """A `hides` for `Heads.cache` with these arguments."""
     heads = model.config.num_attention_heads
     kv_heads = getattr(model.config, "num_key_value_heads", heads)
-    tokens = torch.arange(real.shape[1])
-    hidden = (tokens <= tokens[:, None] - window) & (real.cumsum(1) > keep_first)[:, None, None]
+    ranks = real.cumsum(1)[:, None, None]
+    hidden = (ranks <= ranks.mT - window) & (ranks > keep_first)
 
     def hides(layer):
         is_whole = torch.tensor([f"{layer}.{head}" in whole for head in range(heads)])

@@ -3,7 +3,8 @@
 import inspect
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from attnhead_ext.capture._methods import StatingMethod
 from attnhead_ext.capture._runs import Generation, this_thread
@@ -17,9 +18,36 @@ class OwnCache:
     def require_continued_by(self, generation: Generation) -> None:
         raise NotImplementedError
 
+    def expect(self, ids: Tensor) -> None:
+        """The tokens whose keys it is about to get."""
+        raise NotImplementedError
 
-def is_generating() -> bool:
-    return this_thread.generation is not None
+
+def current_generation() -> Generation | None:
+    return this_thread.generation
+
+
+def tell_own_cache(module: nn.Module, given: tuple[Any, ...], options: dict[str, Any]) -> None:
+    """As a module starts. If it gets token ids and one of our caches, that notes them."""
+    ids = options.get("input_ids", given[0] if given else None)
+    if not (isinstance(ids, Tensor) and ids.ndim == 2):
+        return
+    if (cache := _own_cache_among(options)) is not None:
+        cache.expect(ids)
+    elif not is_dynamo_compiling() and (generation := this_thread.generation) is not None:
+        is_its_step = generation.model is module and generation.caller == this_thread.caller
+        if is_its_step and generation.own_cache is not None:
+            raise NotImplementedError(
+                f"{type(module).__name__} has put a cache of its own in the place of ours, as "
+                "Phi-3 does past original_max_position_embeddings, where its keys change"
+            )
+
+
+def _own_cache_among(named: dict[str, Any]) -> OwnCache | None:
+    for value in named.values():
+        if isinstance(value, OwnCache):
+            return value
+    return None
 
 
 class StatingGenerate(StatingMethod):
@@ -29,7 +57,7 @@ class StatingGenerate(StatingMethod):
         generate = self.__wrapped__
         named = inspect.signature(generate).bind_partial(*arguments).arguments | options
         generation = self._generation(named)
-        for cache in (x for x in named.values() if isinstance(x, OwnCache)):
+        if (cache := _own_cache_among(named)) is not None:
             cache.require_continued_by(generation)
         outer, this_thread.generation = this_thread.generation, generation
         try:
@@ -45,13 +73,14 @@ class StatingGenerate(StatingMethod):
             values = (getattr(x, name, None) for x in configs)
             return named.get(name, next((x for x in values if x is not None), None))
 
-        def length(*names: str) -> int | None:
-            tensors = (x for x in map(named.get, names) if isinstance(x, Tensor) and x.ndim > 1)
-            return next((x.shape[1] for x in tensors), None)
+        def first(*names: str) -> Tensor | None:
+            return next((x for x in map(named.get, names) if getattr(x, "ndim", 0) > 1), None)
 
-        given = length("inputs_embeds", "input_ids", "inputs")
-        given = None if model.config.is_encoder_decoder else given
-        prompt = None if given is None else max(given, length("attention_mask") or 0)
+        tokens, real = first("inputs_embeds", "input_ids", "inputs"), first("attention_mask")
+        tokens = None if model.config.is_encoder_decoder else tokens
+        rows, given = (None, None) if tokens is None else tokens.shape[:2]
+        prompt = None if given is None else max(given, 0 if real is None else real.shape[1])
+        is_guided = option("guidance_scale") not in (None, 1)  # which runs it on another prompt too
         chunk = option("prefill_chunk_size")
         return Generation(
             model,
@@ -61,4 +90,8 @@ class StatingGenerate(StatingMethod):
             is_in_chunks=bool(chunk) and (prompt is None or chunk < prompt),
             has_drafts=any(x is not None and x is not False for x in map(option, _MAKE_DRAFTS)),
             uses_cache=option("use_cache") is not False,
+            rows=rows,
+            ids=tokens if tokens is not None and tokens.ndim == 2 else None,
+            real=real,
+            own_cache=None if is_guided else _own_cache_among(named),
         )
