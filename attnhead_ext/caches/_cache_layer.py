@@ -232,7 +232,7 @@ class CacheLayer(CacheLayerMixin):
             self.keep_first = plan.keep_first if len(whole) < kv_heads else 0
         if plan.in_int8:
             may_shift = call.softcap is None and call.sinks is None
-            self.channels = Channels.of(call.k, real, self.kv_of_head, may_shift)
+            self.channels = Channels.of(call.k, real, self.kv_of_head, may_shift, plan.rotary_share)
         with torch.inference_mode():
             pool = Pool(call.k, call.v, plan.in_int8)
         rows = range(batch * kv_heads)

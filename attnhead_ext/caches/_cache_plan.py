@@ -22,6 +22,7 @@ class CachePlan(NamedTuple):
     whole: Sequence[int] | None = None
     window: int = 0
     keep_first: int = 0
+    rotary_share: float = 1  # of K's channels, if rotary positions turn only the first
 
 
 @stored

@@ -13,7 +13,7 @@ from torch import Tensor
 from attnhead_ext import spec
 from attnhead_ext.compat import stored
 
-_SMALLEST_VARIANCE = 0.25  # over the channels' mean one, since a few tokens can be alike by chance
+_LARGEST_SCALE = 256  # so that a scaled query fits float16
 
 
 @stored
@@ -25,14 +25,22 @@ class Channels(NamedTuple):
     scales_by_head: Tensor
 
     @staticmethod
-    def of(k: Tensor, real: Tensor, kv_of_head: list[int], may_shift: bool) -> "Channels":
-        """`real` is [batch, tokens]."""
+    def of(
+        k: Tensor, real: Tensor, kv_of_head: list[int], may_shift: bool, rotary_share: float
+    ) -> "Channels":
+        """`real` is [batch, tokens]. `rotary_share` is below 1 if only the first channels turn."""
         counted, x = real[:, None, :, None], k.detach().float()
         count = counted.sum(2, keepdim=True).clamp(min=1)
         means = x.where(counted, 0).sum(2, keepdim=True) / count * may_shift
+        # Such channels turn away from their first mean, and into their partners.
+        half = int(k.shape[3] * rotary_share) // 2 if rotary_share < 1 else 0
+        means[..., : 2 * half] = 0
         variance = (x - means).where(counted, 0).square().sum(2, keepdim=True) / count
-        relative = (variance / variance.mean(3, keepdim=True)).nan_to_num(1)
-        scales = relative.clamp(min=_SMALLEST_VARIANCE).log2().div(2).round().exp2().to(k.dtype)
+        turning = variance[..., : 2 * half]
+        turning.copy_((turning + turning.roll(half, 3)) / 2)
+        # None is scaled up, since a few tokens can be alike by chance.
+        relative = (variance / variance.median(3, keepdim=True).values).nan_to_num(1, 1).sqrt()
+        scales = relative.clamp(1, _LARGEST_SCALE).log2().round().exp2().to(k.dtype)
         return Channels(1 / scales, -means.to(k.dtype) / scales, spec.select(scales, 1, kv_of_head))
 
     def levelled(self, k: Tensor) -> Tensor:

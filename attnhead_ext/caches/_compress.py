@@ -14,7 +14,7 @@ from attnhead_ext.spec import require_number
 
 _KEEPS = (0.125, 0.18, 0.25, 0.3, 0.36, 0.43, 0.52, 0.65, 0.8, 1)
 _FEWEST_RECALLED = 8  # tokens, by the full cache, for a cut to be judged at all
-_MOST_DRIFT = 0.015  # in nats. It was chosen on Python's reference, with the models in caches.md
+_MOST_DRIFT = 0.008  # in nats. Twice this saves a fifth of the bytes, and can lose 1 answer in 15
 
 
 def compress(

@@ -32,6 +32,7 @@ def cache(
     places = None if whole is None else by_layer(attached.layers, whole)
     if others := (places or {}).keys() - set(numbers):
         raise ValueError(f"whole names a head of layer {min(others)}, which has no cache")
+    rotary = getattr(attached.model.config.get_text_config(), "rope_parameters", None) or {}
     plans = [
         CachePlan(
             attached.layers[number].heads,
@@ -39,6 +40,7 @@ def cache(
             whole=None if places is None else places.get(number, []),
             window=window,
             keep_first=keep_first,
+            rotary_share=rotary.get("partial_rotary_factor") or 1,
         )
         for number in numbers
     ]

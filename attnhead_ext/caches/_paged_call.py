@@ -108,10 +108,9 @@ def _attend(cache: CacheLayer, call: BackendArguments, may_drop: bool) -> Tensor
     call, real = _levelled(cache, call), _real_queries(cache, call)
     if real is not None and not _may_wait_for_padding(cache, real):
         # The books cannot leave padding out, and a GPU cannot raise for it, so its rows get NaN.
-        call, real = (
-            replace(call, q=call.q.where(real.all(1)[:, None, None, None], torch.nan)),
-            None,
-        )
+        if queries > 1:  # a single token that is padding ends its sequence
+            call = replace(call, q=call.q.where(real.all(1)[:, None, None, None], torch.nan))
+        real = None
     if queries <= _PIECE or not (call.visible.causal and any(cache.reaches)):
         return _attend_piece(cache, call, masks, real)
     outs = []
@@ -149,6 +148,7 @@ def _decoding_step(
         or k.shape[:3] != (table.batch, table.kv_heads, 1)
         or k.dtype != cache.dtype
         or torch_internals.is_any_autocast_on()
+        or (cache.channels is not None and not autograd.is_ordinary((q,)))  # or it is scaled twice
     ):
         return None
     call = BackendArguments(q, k, v, visible, scale, 0.0, None, None, None, kv_of_head, None)

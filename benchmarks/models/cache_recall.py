@@ -1,6 +1,6 @@
 """Measures what a compressed cache still knows of facts that are hidden in a text.
 
-Each context has five codes to be copied, and five polls whose most frequent word is to be named.
+Each context has ten codes to be copied, and five polls whose most frequent word is to be named.
 The cache is cut before any question is known.
 """
 
@@ -83,7 +83,7 @@ def caches_of(model: Any, ids: Tensor, has_curves: bool) -> Iterator[tuple[Cut, 
 def measure(run: Run, name: str, text: str, options: argparse.Namespace) -> dict[Cut, Totals]:
     model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=run.dtype)
     tokens = min(options.tokens, model.config.max_position_embeddings - ROOM)
-    asked = [*quizzes(text, AutoTokenizer.from_pretrained(name), options.contexts, tokens, seed=0)]
+    asked = [*quizzes(text, AutoTokenizer.from_pretrained(name), options.contexts, tokens, seed=1)]
     totals: dict[Cut, Totals] = defaultdict(Totals)
     for quiz in run.progress(asked):
         ids = torch.tensor([quiz.ids], device=run.device)
@@ -125,7 +125,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", action="append", help=f"default: {', '.join(MODELS)}")
     parser.add_argument("--text", type=Path, help="a UTF-8 file; default: some of Python's source")
-    parser.add_argument("--contexts", type=int, default=20, help="default: 20")
+    parser.add_argument("--contexts", type=int, default=10, help="default: 10")
     parser.add_argument("--tokens", type=int, default=1000, help="in a context; default: 1000")
     parser.add_argument("--plot", type=Path, help="measures other cuts too, and draws them here")
     run, options = start(parser)

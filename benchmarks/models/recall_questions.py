@@ -9,10 +9,11 @@ import torch
 
 from attnhead_ext.capture import name_of_cache_argument
 
-CODES, POLLS = 5, 5  # in each context
+CODES, POLLS = 10, 5  # in each context
 _VOTES = (5, 2, 1)  # for each of a poll's words
 _WORDS = """apple river tiger candle garden planet window forest silver dragon castle violin
-    pepper island rocket mirror bridge monkey pencil desert""".split()  # noqa: SIM905
+    pepper island rocket mirror bridge monkey pencil desert
+    rabbit camera ticket winter doctor""".split()  # noqa: SIM905
 _TOPICS = ("Team", "Town", "Ship", "Club", "Band")
 
 

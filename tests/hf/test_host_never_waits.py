@@ -149,6 +149,17 @@ def test_generation_from_our_caches_never_waits(how):
 
 
 @pytest.mark.emulated
+def test_padding_that_a_window_cannot_wait_for_gives_nan():
+    heads = ah.attach(model := models.small("llama"))
+    given, cache = models.batch("none", 30), heads.cache(whole=[], window=4)
+    given["attention_mask"][1, 20:25] = 0
+    with emulator.emulating(80):
+        caches.in_steps(model, cache, given, [20])
+        logits = caches.in_steps(model, cache, given, [10])
+    assert logits.isnan().all(1).tolist() == [False] * 10 + [True] * 5 + [False] * 10
+
+
+@pytest.mark.emulated
 @pytest.mark.parametrize("change", ["plain", "zero", "mean", "patch"])
 def test_a_model_of_ones_own_never_waits_and_gives_the_cpus_results(change):
     model, ids = any_models.small_gpt(), any_models.tokens()

@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+import transformers
 
 import any_models
 import attnhead_ext as ah
@@ -26,10 +27,11 @@ FORMAT_3 = {
     "attachment": "_backends example handles has_run_example is_detached "
     "may_run_inner_model model models sites token_use tracker",
     "backend layer": "built heads is_full_width kind kinds_by_depth kv_of_head shares_queries",
-    "cache": "_tabulate layers",
-    "cache layer": "dtype is_initialized is_scattered keep_first kv_of_head padding plan "
+    "cache": "_expected _pieces _tabulate layers recalls",
+    "channels": "factors scales_by_head shifts",
+    "cache layer": "channels dtype is_initialized is_scattered keep_first kv_of_head padding plan "
     "reaches record_past seen sent_windows shortest table",
-    "cache plan": "heads in_int8 keep_first whole window",
+    "cache plan": "heads in_int8 keep_first rotary_share whole window",
     "gather": "runs",
     "interceptor": "_before _hook calls_flex layers module",
     "kept": "indices runs",
@@ -64,6 +66,7 @@ def everything():
         ah.attach(any_models.case("transformer").model),
         ah.attach(any_models.WithAMethod(8, 2)),
     ]
+    found += [ah.attach(models.small("llama")).compress(any_models.tokens(), 1)]
     q = torch.randn(1, 2, 5, 4)
     found += [ah.head_stats(q, q), ah.head_stats(q, q, stats=["key_max"])]
     found += [ah.sparse_mask(lambda b, h, i, j: j <= i, 5, 5), ah.flash_attn.flash_attn_func]
@@ -109,7 +112,7 @@ def test_the_stored_attributes_are_those_of_the_format(things):
     Noting(io.BytesIO()).dump(things)
     assert _stored.FORMAT == 3
     del fields["Example"]  # which is stored as None
-    fields["cache"] &= {"_tabulate", "layers"}  # the others are transformers' own
+    fields["cache"] -= vars(transformers.Cache(layers=[])).keys() - {"layers"}
     fields["cache layer"] -= {"keys", "values"}
     assert {kind: " ".join(sorted(x)) for kind, x in fields.items() if x} == FORMAT_3
 

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ import attnhead_ext as ah
 import models
 import stored
 from any_models import tokens
+from attnhead_ext.caches._channels import Channels
 
 ROOT = Path(__file__).resolve().parents[2]
 RELEASES = {"494a267": 6, "909defe": 9}  # with how many operators each had
@@ -173,7 +175,11 @@ def test_pickled_caches_and_masks(folder):
         outputs = (model.generate(tokens(40), past_key_values=x, **options) for x in caches)
         return [x.logits for x in outputs], [x.kept for x in caches]
 
-    assert_close(written(*unpickled(folder / "caches.pt")), written(*stored.with_caches()))
+    model, expected = stored.with_caches(is_filled=False)
+    with mock.patch.object(Channels, "of", return_value=None), torch.no_grad():  # as in format 2
+        for cache in expected:
+            model(tokens(40)[:, :35], past_key_values=cache)
+    assert_close(written(*unpickled(folder / "caches.pt")), written(model, expected))
     q = torch.randn(1, 2, 70, 8)
     found = ah.attention(q, q, q, unpickled(folder / "mask.pt"))
     assert_close(found, ah.attention(q, q, q, causal=True))

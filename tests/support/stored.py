@@ -87,12 +87,12 @@ def read(recording):
     return [summary, recording.pattern("1.1"), *recording.stats(2)[:4]]
 
 
-def with_caches():
+def with_caches(is_filled=True):
     """With one layer, what a cache holds does not depend on any kernel."""
     heads = ah.attach(model := models.small("llama", num_hidden_layers=1))
     caches = [heads.cache(), heads.cache(whole=["0.0"], window=4, dtype=torch.int8)]
     with torch.no_grad():
-        for cache in caches:
+        for cache in caches if is_filled else ():
             model(tokens(40)[:, :35], past_key_values=cache)
     return model, caches
 
