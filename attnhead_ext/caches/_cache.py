@@ -1,18 +1,19 @@
 """The cache that `Heads.cache` and `Heads.compress` return."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from transformers import Cache
 
-from attnhead_ext.caches import _text
-from attnhead_ext.caches._cache_layer import CacheLayer
-from attnhead_ext.caches._cache_plan import CachePlan, KeptTable
-from attnhead_ext.caches._paged_call import NewTokens
+from attnhead_ext.caches import _own_layers, _pictures, _text
+from attnhead_ext.caches._cache_layer import CacheLayer, require_whole_copies
+from attnhead_ext.caches._cache_plan import KeptTable
+from attnhead_ext.caches._own_layers import LatentLayer
+from attnhead_ext.caches._paged_call import NewTokens, SharedKeys
 from attnhead_ext.caches._pool import sent_to
 from attnhead_ext.capture import Generation, OwnCache, current_generation
 from attnhead_ext.compat import stored, torch_internals, transformers_internals
@@ -22,29 +23,52 @@ from attnhead_ext.compat import stored, torch_internals, transformers_internals
 class HeadCache(OwnCache, Cache):
     """A transformers cache in which each KV head holds only its own tokens, in pages."""
 
-    layers: list[CacheLayer]  # type: ignore[assignment]
+    layers: list[Any]  # ours, or the model's own
     recalls: Sequence[float] = ()  # what `compress` measured, for each sequence
+    pictures: Mapping[str, str] = {}  # the fingerprints of those that it read, by argument
+    # [batch, 1]: Qwen-VL's kind gives a picture fewer positions than tokens, and notes the
+    # difference on the model. That note must be this context's.
+    position_shifts: Tensor | None = None
+    _beside: Mapping[int, CacheLayer] = {}  # ours, where the model's own layer keeps a state too
+    _sources: Sequence[int] | None = None
     _expected: Tensor | None = None
+    _sharing: SharedKeys | None = None  # in the call that is running
+    _state_moved_at = -1  # the tokens seen when a state was last written before any key
 
-    def __init__(self, layers: list[CacheLayer], tabulate: KeptTable) -> None:
-        super().__init__(layers=list(layers))
-        self._tabulate = tabulate
+    def __init__(
+        self,
+        layers: list[Any],
+        beside: Mapping[int, CacheLayer],
+        sources: Sequence[int],
+        tabulate: KeptTable,
+    ) -> None:
+        super().__init__(layers=layers)
+        self._beside, self._sources, self._tabulate = beside, sources, tabulate
         self._pieces: list[_text.Piece] = []
 
-    @staticmethod
-    def of(plans: Sequence[CachePlan], tabulate: KeptTable) -> "HeadCache":
-        return HeadCache([CacheLayer(plan) for plan in plans], tabulate)
+    @property
+    def sources(self) -> Sequence[int]:
+        """For each of the model's attention layers, the layer here that has its keys."""
+        return range(len(self.layers)) if self._sources is None else self._sources
+
+    @property
+    def paged(self) -> dict[int, CacheLayer]:
+        ours = {at: x for at, x in enumerate(self.layers) if isinstance(x, CacheLayer)}
+        return ours | dict(self._beside)
 
     @property
     def nbytes(self) -> int:
-        """The memory held for K and V, with the pages that it shares with its copies."""
-        pages = sum(layer.table.nbytes for layer in self.layers if layer.table is not None)
-        return pages + sum(x.nbytes for layer in self.layers for x in layer.channels or ())
+        """The memory held for K, V and any states, with what it shares with its copies."""
+        paged = self.paged.values()
+        pages = sum(layer.table.nbytes for layer in paged if layer.table is not None)
+        pages += sum(x.nbytes for layer in paged for x in layer.channels or ())
+        return pages + sum(map(_own_layers.nbytes, self._own().values()))
 
     @property
     def kept(self) -> Tensor:
         """A table: the share of the tokens seen that each head still has."""
-        return self._tabulate([layer.shares() for layer in self.layers])
+        layers = map(self._with_keys, self.sources)
+        return self._tabulate([_shares(layer) for layer in layers])
 
     @property
     def recall(self) -> float | None:
@@ -61,20 +85,55 @@ class HeadCache(OwnCache, Cache):
     def is_initialized(self) -> bool:
         return self.get_seq_length() > 0
 
-    def start_after(self, ids: Tensor) -> None:
-        """For a new cache whose layers are filled directly."""
-        self._pieces = [(0, ids.clone())]
-        for layer in self.layers:
-            layer.seen = 0 if layer.plan.heads else ids.shape[1]
+    @property
+    def is_compileable(self) -> bool:
+        return False
 
-    def expect(self, ids: Tensor) -> None:
+    def start_after(self, full: "HeadCache") -> None:
+        """For a new cache, whose pages are then filled directly. It takes all else from `full`."""
+        for at, layer in full._own().items():
+            self.layers[at] = _own_layers.copied(layer)
+        for layer in self.paged.values():
+            layer.seen = 0 if layer.plan.heads else full.get_seq_length()
+        self._take_notes_of(full)
+
+    def expect(self, module: nn.Module, ids: Tensor) -> None:
         self._expected = ids
+        if self._own() and len(ids) != (batch := self._batch()) > 0:
+            require_whole_copies(
+                batch, len(ids)
+            )  # the model's own layers cannot follow by themselves
+            self.batch_repeat_interleave(len(ids) // batch)
+        self._lend_position_shifts(module)
+
+    def held_latents(self, layer: int) -> Tensor | None:
+        own = self.layers[layer] if layer < len(self.layers) else None
+        return own.held() if isinstance(own, LatentLayer) else None
 
     def copy(self) -> "HeadCache":
         """One that goes on by itself from here. The tokens so far are shared, not copied."""
-        copy = HeadCache([layer.copied() for layer in self.layers], self._tabulate)
-        copy.recalls, copy._pieces = self.recalls, list(self._pieces)
+        layers = [
+            x.copied() if isinstance(x, CacheLayer) else _own_layers.copied(x) for x in self.layers
+        ]
+        beside = {at: x.copied() for at, x in self._beside.items()}
+        copy = HeadCache(layers, beside, self.sources, self._tabulate)
+        copy.recalls, copy._state_moved_at = self.recalls, self._state_moved_at
+        copy._take_notes_of(self)
         return copy
+
+    def _take_notes_of(self, other: "HeadCache") -> None:
+        self._pieces, self.pictures = list(other._pieces), other.pictures
+        self.position_shifts = other.position_shifts
+
+    def _lend_position_shifts(self, module: Any) -> None:
+        if self.position_shifts is not None and hasattr(module, "rope_deltas"):
+            module.rope_deltas = self.position_shifts
+
+    def _own(self) -> dict[int, Any]:
+        return {at: x for at, x in enumerate(self.layers) if not isinstance(x, CacheLayer)}
+
+    def _with_keys(self, index: int) -> Any:
+        return self._beside.get(index, self.layers[index])
 
     def __copy__(self) -> "HeadCache":
         return self.copy()
@@ -83,12 +142,22 @@ class HeadCache(OwnCache, Cache):
         return self.copy()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the ids of tokens that were taken back."""
-        return vars(self) | {"_pieces": [(0, self._ids())], "_expected": None}
+        """Without the tokens that were taken back, which a view of the model's keys still has."""
+        layers = [
+            x if isinstance(x, CacheLayer) else _own_layers.copied(x, ()) for x in self.layers
+        ]
+        state = vars(self) | {"layers": layers, "_pieces": [(0, self._ids())]}
+        return {name: x for name, x in state.items() if name not in ("_expected", "_sharing")}
 
     def __iter__(self) -> Iterator[tuple[Tensor | None, Tensor | None, None]]:
         """As transformers' DynamicCache: each layer's K and V, [batch, kv heads, tokens, dim]."""
-        return ((*layer.whole_keys_and_values(), None) for layer in self.layers)
+        for layer in map(self._with_keys, range(len(self.layers))):
+            if isinstance(layer, CacheLayer):
+                yield *layer.whole_keys_and_values(), None
+            elif getattr(layer, "places", None) is not None:
+                raise NotImplementedError("this cache has dropped tokens, so its latents have gaps")
+            else:
+                yield getattr(layer, "keys", None), getattr(layer, "values", None), None
 
     def __repr__(self) -> str:
         recall = "" if self.recall is None else f", recall {self.recall:.0%}"
@@ -101,22 +170,44 @@ class HeadCache(OwnCache, Cache):
     ) -> Any:
         if layer_idx >= len(self.layers):
             raise ValueError(f"the cache is of a model with only {len(self.layers)} layers")
-        new = (_new_tokens_outside_graphs if is_dynamo_compiling() else HeadCache._new_tokens)(
+        return (_update_outside_graphs if is_dynamo_compiling() else HeadCache._update)(
             self, key_states, value_states, layer_idx
         )
+
+    def _update(self, k: Tensor, v: Tensor, index: int) -> Any:
+        layer, sources = self._with_keys(index), self.sources
+        if index == sources[0]:
+            self._note_tokens(k)
+            is_shared = self._sources is not None and len(set(sources)) < len(sources)
+            self._sharing = SharedKeys([*self.paged.values()], len(sources)) if is_shared else None
+        if not isinstance(layer, CacheLayer):
+            return layer.update(k, v)
+        new = NewTokens(layer, k, v, self._sharing)
         return new, new
 
-    def _new_tokens(self, k: Tensor, v: Tensor, layer: int) -> NewTokens:
-        if layer == 0:
-            self._note_tokens(k)
-        return NewTokens(self.layers[layer], k, v)
+    def get_conv_state(self, layer_idx: int, *others: Any, **options: Any) -> Any:
+        """A recurrent layer asks for this before it writes."""
+        if layer_idx <= self.sources[0] and self._with_keys(layer_idx) is self.layers[layer_idx]:
+            self._state_moved_at = self.get_seq_length()
+        return super().get_conv_state(layer_idx, *others, **options)
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return int(self._with_keys(self.sources[0]).get_seq_length())
+
+    def get_max_length(self, layer_idx: int | None = None) -> int:
+        return -1
+
+    def activate_past_recording(self, **options: Any) -> None:
+        super().activate_past_recording(**options)
+        for layer in self._beside.values():
+            layer.activate_past_recording()
 
     def _note_tokens(self, k: Tensor) -> None:
         """Each piece is kept with its position, since the call may yet be refused."""
         ids, self._expected, shape = self._expected, None, (k.shape[0], k.shape[2])
         if ids is None or ids.shape != shape:
             ids = k.new_full(shape, _text.UNKNOWN, dtype=torch.long)
-        self._forget_from(seen := self.layers[0].seen)
+        self._forget_from(seen := self.get_seq_length())
         self._pieces.append((seen, ids.clone()))
 
     def _forget_from(self, position: int) -> None:
@@ -131,12 +222,14 @@ class HeadCache(OwnCache, Cache):
     @torch_internals.not_compiled
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         seen = self.get_seq_length()
-        if any(layer.seen != seen for layer in self.layers):
+        counts = {self._with_keys(index).get_seq_length() for index in self.sources}
+        if counts != {seen} or self._state_moved_at == seen:
             raise RuntimeError(
                 "a call stopped halfway, and only some of the cache's layers have its tokens. "
                 "To come back after an error, keep a copy() from before"
             )
-        return seen + query_length, 0
+        layer = self._with_keys(layer_idx) if layer_idx in self.sources else None
+        return (seen + query_length, 0) if layer is None else layer.get_mask_sizes(query_length)
 
     def require_continued_by(self, generation: Generation) -> None:
         seen, given, prompt = self.get_seq_length(), generation.given or 0, generation.prompt or 0
@@ -155,23 +248,40 @@ class HeadCache(OwnCache, Cache):
         if seen > 0:
             _text.require_same_text(self._ids(), generation)
 
+    def options_for(self, generation: Generation, options: dict[str, Any]) -> dict[str, Any]:
+        model: Any = generation.model
+        self._lend_position_shifts(model.base_model)
+        if not self.pictures or generation.ids is None:
+            return options
+        new = generation.ids[:, self.get_seq_length() - (generation.prompt or 0) :]
+        has_new = bool(_pictures.are_placeholders(model.config, new).any())
+        return _pictures.without_known(self.pictures, options, has_new)
+
     def reset(self) -> None:
-        super().reset()
-        self.recalls, self._pieces = (), []
+        for layer in (*self.layers, *self._beside.values()):
+            layer.reset()
+        self.recalls, self._pieces, self._state_moved_at = (), [], -1
+        self.pictures, self.position_shifts = {}, None
 
     def crop(self, tokens_to_remove: int) -> None:
         """Takes back the last `-tokens_to_remove` tokens."""
         if (count := -operator.index(tokens_to_remove)) < 0:
             raise ValueError(f"crop got {-count}, and takes minus the number of tokens to remove")
         count = min(count, seen := self.get_seq_length())
-        if count > (most := seen - max(layer.shortest for layer in self.layers)):
+        paged, own = self.paged.values(), self._own().values()
+        shortest = [*(x.shortest for x in paged), *(_own_layers.shortest(x, seen) for x in own)]
+        if count > (most := seen - max(shortest)):
             raise ValueError(
                 f"a crop of {count} tokens needs some that the cache has dropped; the most is "
                 f"{most}. To come back to a point, keep a copy() from there"
             )
-        for layer in self.layers if count else ():
+        for other in own:
+            if count or getattr(other, "record_past", False):
+                other.crop(-count)
+        for layer in paged if count else ():
             layer.remove_last(count)
             layer.trim()
+        self._state_moved_at = -1 if count else self._state_moved_at
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self._select(beam_idx)
@@ -181,11 +291,13 @@ class HeadCache(OwnCache, Cache):
 
     def batch_select_indices(self, indices: Tensor) -> None:
         self._select(indices)
-        for layer in self.layers:
+        for layer in self.paged.values():
             layer.trim()
 
     def _batch(self) -> int:
-        return max(len(layer.padding) for layer in self.layers)
+        layers = map(self._with_keys, self.sources)
+        rows = (x.padding if isinstance(x, CacheLayer) else x.keys for x in layers)
+        return max(0 if x is None else len(x) for x in rows)
 
     def _select(self, indices: Tensor | Sequence[int]) -> None:
         if batch := self._batch():
@@ -197,12 +309,26 @@ class HeadCache(OwnCache, Cache):
             self._pieces = [(0, ids.index_select(0, sent_to(ids.device, sequences)))]
             if len(self.recalls) == batch:
                 self.recalls = [self.recalls[x] for x in sequences]
-            for layer in self.layers:
+            if (shifts := self.position_shifts) is not None:
+                self.position_shifts = shifts.index_select(0, sent_to(shifts.device, sequences))
+            for layer in self.paged.values():
                 layer.select(sequences)
+            for other in self._own().values():
+                other.reorder_cache(sent_to(ids.device, sequences))
+
+
+def _shares(layer: Any) -> Tensor:
+    """Of each head's tokens, or one for all."""
+    if isinstance(layer, CacheLayer):
+        return layer.shares()
+    if isinstance(layer, LatentLayer):
+        return torch.tensor(layer.share())
+    seen = layer.get_seq_length()
+    return torch.tensor(layer.keys.shape[2] / seen if seen else 1.0)
 
 
 # As a decorator, this would slow every layer of every step that is not compiled.
-_new_tokens_outside_graphs = torch_internals.not_compiled(HeadCache._new_tokens)
+_update_outside_graphs = torch_internals.not_compiled(HeadCache._update)
 
 
 def _require_stated_generation() -> None:

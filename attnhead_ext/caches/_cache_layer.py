@@ -22,6 +22,15 @@ from attnhead_ext.spec import Append
 _LONGEST_DRAFT = 256  # tokens that stay past a window while generation may take some back
 
 
+def require_whole_copies(own: int, batch: int) -> None:
+    """Only generate shows which sequence each row goes on from."""
+    if batch % own != 0 or (own not in (1, batch) and current_generation() is None):
+        raise ValueError(
+            f"the cache has {own} sequences, but the input has {batch}. To go on from each "
+            "several times, first call batch_repeat_interleave"
+        )
+
+
 @stored
 class CacheLayer(CacheLayerMixin):
     """Tokens are stored when they reach the back end, which alone knows the mask."""
@@ -84,14 +93,15 @@ class CacheLayer(CacheLayerMixin):
                 f"the cache holds keys of {self.dtype} on {self.table.device}, but the model now "
                 f"makes {call.k.dtype} on {call.k.device}"
             )
-        # Only generate shows which sequence each row goes on from.
-        if batch % own != 0 or (own not in (1, batch) and current_generation() is None):
-            raise ValueError(
-                f"the cache has {own} sequences, but the input has {batch}. To go on from each "
-                "several times, first call batch_repeat_interleave"
-            )
+        require_whole_copies(own, batch)
+        self._learn_window(call.model_window)
         if batch != own:  # as generate repeats its input for beams and samples
             self.select([row * own // batch for row in range(batch)])
+
+    def _learn_window(self, window: int | None) -> None:
+        """A prompt with a picture may have come with a dense mask, which does not show it."""
+        if window is not None and self.plan.whole is None and not any(self.reaches):
+            self.reaches = [window] * len(self.reaches)
 
     @property
     def has_gaps(self) -> bool:

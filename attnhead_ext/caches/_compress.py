@@ -1,6 +1,8 @@
 """`Heads.compress`: the smallest cut that is as good as the full cache, or the one asked for."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,29 +27,37 @@ def compress(
         if not 0 < keep <= 1:
             raise ValueError(f"keep is {keep}, and must be above 0 and at most 1")
     _making.cache(attached, dtype=dtype)  # which refuses a model or a dtype before any work
+    tokens = Context(attached, context)
+    if keep not in (None, 1) and not tokens.decoder.can_be_cut:
+        raise NotImplementedError(
+            f"this {attached.family} model chooses or condenses its keys itself, so compress can "
+            "only keep them all"
+        )
     with preserved(attached.model):
-        return measured_cut(score(Context(attached, context)), keep, dtype)
+        return measured_cut(score(tokens), keep, dtype)
 
 
 @torch.no_grad()
 def measured_cut(scored: ScoredContext, keep: float | None, dtype: torch.dtype | None) -> Any:
     batch = len(scored.context.ids)
+    # The probes are text, so they cannot show what a picture loses.
+    cut = partial(scored.cut, dtype=dtype, spares_pictures=keep is None)
     prober = Prober.of(scored.context, scored.surprise, scored.full)
     keeps, recalls = [1.0 if keep is None else keep] * batch, [math.nan] * batch
-    if prober is not None and keep is None:
-        keeps, recalls = _smallest_good_cuts(scored, prober, dtype)
+    if prober is not None and keep is None and scored.scores:
+        keeps, recalls = _smallest_good_cuts(cut, prober)
     if dtype is None:
         recalls = [1.0 if own == 1 else x for own, x in zip(keeps, recalls, strict=True)]
     if prober is not None and any(map(math.isnan, recalls)):
-        found = prober.finding(scored.cut(keeps, dtype)).recall.tolist()
+        found = prober.finding(cut(keeps)).recall.tolist()
         recalls = [own if math.isnan(x) else x for own, x in zip(found, recalls, strict=True)]
-    cache = scored.cut(keeps, dtype)  # a new one, since probes leave unused pages behind
+    cache = cut(keeps)  # a new one, since probes leave unused pages behind
     cache.recalls = recalls
     return cache
 
 
 def _smallest_good_cuts(
-    scored: ScoredContext, prober: Prober, dtype: torch.dtype | None
+    cut: Callable[[list[float]], Any], prober: Prober
 ) -> tuple[list[float], list[float]]:
     """By bisection, for each sequence. Also their recalls, or NaN for one that keeps everything."""
     last, can_judge = len(_KEEPS) - 1, (prober.recalled >= _FEWEST_RECALLED).tolist()
@@ -55,7 +65,7 @@ def _smallest_good_cuts(
     recalls = [math.nan] * len(can_judge)
     while low != high:
         tried = [(a + b) // 2 for a, b in zip(low, high, strict=True)]
-        finding = prober.finding(scored.cut([_KEEPS[x] for x in tried], dtype))
+        finding = prober.finding(cut([_KEEPS[x] for x in tried]))
         for row, is_good in enumerate(_is_as_good(finding)):
             if low[row] < high[row] and is_good:
                 high[row], recalls[row] = tried[row], float(finding.recall[row])

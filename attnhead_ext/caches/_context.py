@@ -1,16 +1,19 @@
 """The tokens that are to be compressed, and running the model on them or after them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 
-from attnhead_ext.caches import _making
+from attnhead_ext.caches import _making, _pictures
+from attnhead_ext.caches._decoder import Decoder
 from attnhead_ext.capture import (
     Arguments,
     Attachment,
+    Hook,
     Inputs,
     in_this_thread,
     most_tokens,
@@ -20,13 +23,23 @@ from attnhead_ext.probing import observe
 from attnhead_ext.spec import checked_integers, require_shape, require_tensor
 
 _LOGITS_PER_STEP = 1 << 23
+_OURS_TO_GIVE = {"position_ids", "inputs_embeds", "labels", "use_cache", "cache", "past_key_values"}
 
 
 class Context:
     def __init__(self, attached: Attachment, inputs: Inputs) -> None:
-        _making.cached_layers(attached)
-        self.attached, self._model = attached, attached.models.outermost[0]
-        self.ids, self.real = _tokens_of(attached, inputs)
+        self.attached, self.decoder = attached, Decoder(attached)
+        self._model = attached.models.outermost[0]
+        self.ids, self.real, self._others = _tokens_of(attached, inputs)
+        self.is_picture = _pictures.are_placeholders(self._model.config, self.ids) & bool(
+            self._others
+        )
+        if self._others and not self.is_picture.any():
+            raise ValueError(
+                f"context has {', '.join(self._others)}, and no token that stands for a picture"
+            )
+        self._embedded: Tensor | None = None  # [batch, tokens, d_model], with its pictures
+        self._shifts: Tensor | None = None  # see HeadCache.position_shifts
         longest, limit = int(self.real.sum(1).max()), most_tokens(attached.model)
         self.room = limit - longest  # positions that are left after it
         if self.room < 1:
@@ -36,24 +49,50 @@ class Context:
             )
 
     def new_cache(self, dtype: torch.dtype | None) -> Any:
-        """It has seen the context, and its layers have yet to be filled."""
-        cache = _making.cache(self.attached, dtype=dtype)
-        cache.start_after(self.ids)
-        return cache
+        return _making.cache(self.attached, dtype=dtype)
 
     def arguments(self, ids: Tensor, real: Tensor, cache: Any) -> Arguments:
         """`real` covers the cached tokens too. Padding takes no positions, as in generate."""
         named = {"input_ids": ids, "attention_mask": real.long(), "use_cache": True}
-        if not self.real.all():
-            named["position_ids"] = (real.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        positions = (real.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        if self._shifts is not None:
+            shifts = self._shifts.repeat_interleave(len(ids) // len(self._shifts), 0)
+            named["position_ids"] = positions + shifts.to(positions)
+        elif not self.real.all() and not self._shifts_positions():
+            named["position_ids"] = positions
         return Arguments((), named | {name_of_cache_argument(self._model): cache})
+
+    def read_again(self, tokens: slice, cache: Any, hook: Hook) -> None:
+        """Feeds these tokens once more, after the context. A picture's get their own features."""
+
+        def with_pictures(_: object, given: Any, options: dict[str, Any]) -> Any:
+            assert self._embedded is not None
+            return given, options | {"inputs_embeds": self._embedded[:, tokens]}
+
+        real = torch.cat([self.real, self.real[:, tokens]], 1)
+        with nullcontext() if self._embedded is None else self._before_decoder(with_pictures):
+            observe(self.attached, self.arguments(self.ids[:, tokens], real, cache), hook)
 
     def read_into(self, cache: Any) -> Tensor | None:
         """Returns how much each token surprised the model, or None if it predicts no tokens."""
         hidden: list[Tensor] = []
-        note = in_this_thread(lambda _, __, outputs: hidden.append(outputs[0]))
-        with self._model.base_model.register_forward_hook(note):
-            observe(self.attached, self.arguments(self.ids, self.real, cache), lambda _: None)
+
+        def note_outputs(module: Any, _: object, outputs: Any) -> None:
+            hidden.append(outputs[0])
+            if self._shifts_positions():
+                self._shifts = module.rope_deltas if self._others else self.ids[:, :1] * 0
+
+        def note_embedded(_: object, __: object, options: dict[str, Any]) -> None:
+            self._embedded = options["inputs_embeds"].clone()
+
+        arguments = self.arguments(self.ids, self.real, cache)
+        with (
+            self._model.base_model.register_forward_hook(in_this_thread(note_outputs)),
+            self._before_decoder(note_embedded) if self._others else nullcontext(),
+        ):
+            observe(self.attached, Arguments((), arguments.named | self._others), None)
+        pictures = {x: y for x, y in self._others.items() if not x.endswith("token_type_ids")}
+        cache.pictures, cache.position_shifts = _pictures.fingerprints(pictures), self._shifts
         head = self._model.get_output_embeddings()
         if head is None or not hidden or self.ids.shape[1] < 2:
             return None
@@ -65,17 +104,28 @@ class Context:
         ]
         return pad(torch.cat(parts).view(len(self.ids), -1), (1, 0)).to(self.ids.device)
 
+    def _shifts_positions(self) -> bool:
+        return hasattr(self._model.base_model, "rope_deltas")
 
-def _tokens_of(attached: Attachment, context: Inputs) -> tuple[Tensor, Tensor]:
-    """Their ids, and which are no padding. Both are [batch, tokens]."""
+    def _before_decoder(self, hook: Callable[..., Any]) -> AbstractContextManager[Any]:
+        decoder: nn.Module = self._model.get_decoder()
+        return decoder.register_forward_pre_hook(in_this_thread(hook), with_kwargs=True)
+
+
+def _tokens_of(attached: Attachment, context: Inputs) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """Their ids and which are no padding, both [batch, tokens], and the arguments for pictures."""
     if isinstance(context, str):
         raise TypeError('context is text: pass tokenizer(text, return_tensors="pt")')
     given: Mapping[str, Any] = attached.interface.on_device(context)
     named = {name: x for name, x in given.items() if x is not None}
-    if "input_ids" not in named or named.keys() - {"input_ids", "attention_mask"}:
+    others = {x: y for x, y in named.items() if x not in ("input_ids", "attention_mask")}
+    has_pictures = attached.interface.has_pictures_in_text(Arguments((), named))
+    if not has_pictures:  # a processor gives these for a text alone too
+        others = {x: y for x, y in others.items() if x != "mm_token_type_ids" or y.any()}
+    if "input_ids" not in named or (others and not has_pictures) or others.keys() & _OURS_TO_GIVE:
         raise ValueError(
             f"context has {', '.join(named) or 'nothing'}, and must have input_ids, maybe with an "
-            "attention_mask"
+            "attention_mask and pictures"
         )
     ids = checked_integers("input_ids", named["input_ids"], named["input_ids"])
     if ids.ndim != 2 or ids.numel() == 0:
@@ -83,4 +133,4 @@ def _tokens_of(attached: Attachment, context: Inputs) -> tuple[Tensor, Tensor]:
     real = named.get("attention_mask", torch.ones_like(ids))
     require_tensor("attention_mask", real)
     require_shape("attention_mask", real, "that of input_ids", ids.shape)
-    return ids, real.bool()
+    return ids, real.bool(), others

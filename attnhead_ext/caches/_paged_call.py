@@ -30,29 +30,46 @@ from attnhead_ext.spec import Problem
 _PIECE = 512  # queries at a time, where a window drops keys as a long prompt goes through
 
 
+@dataclass
+class SharedKeys:
+    """In one call of a model whose later layers read earlier ones' keys. None may go until then."""
+
+    layers: list[CacheLayer]
+    readers: int  # that have yet to attend
+
+
 class NewTokens(CachedTokens):
     """What a model gets back from `update`, for K and for V, and hands to the back end.
 
     Pages are no tensor, and code that took them for one would be wrong. So all else is refused.
     """
 
-    __slots__ = ("_cache_layer", "_k", "_seen", "_v")
+    __slots__ = ("_cache_layer", "_k", "_seen", "_sharing", "_v")
 
-    def __init__(self, cache_layer: CacheLayer, k: Tensor, v: Tensor) -> None:
+    def __init__(
+        self, cache_layer: CacheLayer, k: Tensor, v: Tensor, sharing: SharedKeys | None
+    ) -> None:
         self._cache_layer, self._k, self._v, self._seen = cache_layer, k, v, cache_layer.seen
+        self._sharing = sharing
+
+    def to(self, device: torch.device, **_: Any) -> "NewTokens":
+        """A layer that shares them moves them to its own device."""
+        return self if device == self._k.device else self._refuse()
 
     def step(
         self, layer: Any, query: Tensor, mask: Tensor | None, scale: float | None, options: Any
     ) -> Tensor | None:
         cache = self._cache_layer
+        if self._sharing is not None:
+            return None
         visible = usual_visible(mask, cache.seen + self._k.shape[-2], query, options)
         if visible is None or cache.plan.heads != layer.heads or self._seen != cache.seen:
             return None
         return _decoding_step(cache, query, self._k, self._v, visible, scale, layer.kv_of_head)
 
     def unpacked(self, heads: tuple[int, ...]) -> tuple[Tensor, Tensor, int]:
-        if self._seen != self._cache_layer.seen:
-            raise NotImplementedError("this model's layers share keys, which this cache cannot do")
+        if self._seen != self._cache_layer.seen and self._sharing is None:
+            raise NotImplementedError("this model reads its keys twice, which this cache cannot do")
         if self._cache_layer.plan.heads != heads:
             raise ValueError(
                 "the cache was made for other heads than the model has: make it again after pruning"
@@ -60,15 +77,23 @@ class NewTokens(CachedTokens):
         return self._k, self._v, self._seen
 
     def attend(self, call: BackendArguments, is_watched: bool) -> tuple[Tensor, BackendArguments]:
-        out = _attend(self._cache_layer, call, may_drop=not is_watched)
+        if self._seen != self._cache_layer.seen:
+            out = _attend_again(self._cache_layer, call)
+        else:
+            out = _attend(self._cache_layer, call, not is_watched and self._sharing is None)
         return out, PagedArguments.of(call, self._cache_layer) if is_watched else call
 
     def finish(self) -> None:
         cache, count = self._cache_layer, self._k.shape[-2]
         cache.seen = self._seen + count  # in a layer with no heads, nothing else has counted them
-        cache.drop_unseen()
-        if count > 1:
-            cache.trim()
+        done = [cache]
+        if self._sharing is not None:
+            self._sharing.readers -= 1
+            done = [] if self._sharing.readers else self._sharing.layers
+        for layer in done:
+            layer.drop_unseen()
+            if count > 1:
+                layer.trim()
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
@@ -97,15 +122,13 @@ def _attend(cache: CacheLayer, call: BackendArguments, may_drop: bool) -> Tensor
     if call.visible.offsets is not None:
         raise NotImplementedError("this cache takes no packed sequences: pad them into a batch")
     queries = call.q.shape[2]
-    given, keys = (call.visible.mask, call.bias), cache.seen + queries
-    checked = (spec.checked_mask("attention_mask", x, ("query", call.q), keys) for x in given)
-    masks = [mask for mask in checked if mask is not None]
+    masks = _masks(call, cache.seen + queries)
     cache.prepare(call)
     if torch.is_grad_enabled() and not call.q.requires_grad:
         # Backward must come here to be refused, even if only K or V needs a gradient.
         needs_gradient = call.k.requires_grad or call.v.requires_grad
         call = replace(call, q=call.q.detach().requires_grad_()) if needs_gradient else call
-    call, real = _levelled(cache, call), _real_queries(cache, call)
+    call, real = _levelled(cache, call), _real_queries(cache, call, cache.seen)
     if real is not None and not _may_wait_for_padding(cache, real):
         # The books cannot leave padding out, and a GPU cannot raise for it, so its rows get NaN.
         if queries > 1:  # a single token that is padding ends its sequence
@@ -122,6 +145,44 @@ def _attend(cache: CacheLayer, call: BackendArguments, may_drop: bool) -> Tensor
         if may_drop:
             cache.drop_unseen()
     return torch.cat(outs, 1)
+
+
+def _attend_again(cache: CacheLayer, call: BackendArguments) -> Tensor:
+    """For a layer that shares the keys of another, which has stored the new ones."""
+    assert cache.table is not None
+    queries, call, order = call.q.shape[2], _levelled(cache, call), None
+    masks = _masks(call, cache.seen)
+    if (
+        any(cache.padding)
+        and (real := _real_queries(cache, call, cache.seen - queries)) is not None
+    ):
+        call, masks, order = _with_padding_first(call, masks, real)
+    with cache.table.pool.lock:
+        mask = _mask_by_index(cache, cache.table, call, masks, order)
+        return _in_order(_problem(cache, call, cache.table.pages(), mask), order)
+
+
+def _masks(call: BackendArguments, keys: int) -> list[Tensor]:
+    given = (call.visible.mask, call.bias)
+    checked = (spec.checked_mask("attention_mask", x, ("query", call.q), keys) for x in given)
+    return [mask for mask in checked if mask is not None]
+
+
+def _with_padding_first(
+    call: BackendArguments, masks: list[Tensor], real: Tensor
+) -> tuple[BackendArguments, list[Tensor], Tensor]:
+    """The last query sits at the last key, and padding is not stored. Also returns the order."""
+    order = real.byte().argsort(dim=1, stable=True)[:, None, :, None]
+    masks = [x if x.shape[2] == 1 else x.take_along_dim(order, 2) for x in masks]
+    return replace(call, q=call.q.take_along_dim(order, 2)), masks, order
+
+
+def _in_order(problem: Problem, order: Tensor | None) -> Tensor:
+    """The output, with the queries back in their places."""
+    if problem.q.shape[1] > spec.MAX_UNEVEN_HEADS:
+        problem = spec.with_even_groups(problem)
+    out = autograd.attend_paged(problem, needs_lse=False)[0].transpose(1, 2)
+    return out if order is None else out.take_along_dim(order.argsort(2).transpose(1, 2), 1)
 
 
 def _rows(mask: Tensor, queries: slice) -> Tensor:
@@ -152,7 +213,9 @@ def _decoding_step(
     ):
         return None
     call = BackendArguments(q, k, v, visible, scale, 0.0, None, None, None, kv_of_head, None)
-    if (real := _real_queries(cache, call)) is not None and _may_wait_for_padding(cache, real):
+    if (real := _real_queries(cache, call, cache.seen)) is not None and _may_wait_for_padding(
+        cache, real
+    ):
         return None
     call = _levelled(cache, call)
     with table.pool.lock:
@@ -187,16 +250,10 @@ def _attend_piece(
                 cache.append(call.k, call.v)
             else:
                 cache.append_without_padding(call.k, call.v, real)
-                # The last query sits at the last key, so each row's padding must come first.
-                order = real.byte().argsort(dim=1, stable=True)[:, None, :, None]
-                call = replace(call, q=call.q.take_along_dim(order, 2))
-                masks = [x if x.shape[2] == 1 else x.take_along_dim(order, 2) for x in masks]
+                call, masks, order = _with_padding_first(call, masks, real)
             mask = _mask_by_index(cache, cache.table, call, masks, order)
             problem = _problem(cache, call, cache.table.pages(), mask)
-        if call.q.shape[1] > spec.MAX_UNEVEN_HEADS:
-            problem = spec.with_even_groups(problem)
-        out = autograd.attend_paged(problem, needs_lse=False)[0].transpose(1, 2)
-    return out if order is None else out.take_along_dim(order.argsort(2).transpose(1, 2), 1)
+        return _in_order(problem, order)
 
 
 def _in_one_launch(
@@ -245,11 +302,11 @@ def _problem(
     )
 
 
-def _real_queries(cache: CacheLayer, call: BackendArguments) -> Tensor | None:
+def _real_queries(cache: CacheLayer, call: BackendArguments, first: int) -> Tensor | None:
     """[batch, queries], if some may be padding that would take up room in a head's own window."""
     if call.visible.mask is None or all(x == call.model_window for x in cache.reaches):
         return None
-    real = call.real_queries(cache.seen).real.expand(len(call.q), -1)
+    real = call.real_queries(first).real.expand(len(call.q), -1)
     return None if autograd.is_free_to_read(real) and real.all() else real
 
 
@@ -305,6 +362,10 @@ def _mask_by_index(
     return reduce(spec.both_masks, parts, None)
 
 
+def _fields_of(call: BackendArguments) -> dict[str, Any]:
+    return {x.name: getattr(call, x.name) for x in fields(BackendArguments) if x.init}
+
+
 def _with_shape_of_all(call: BackendArguments, keys: int) -> BackendArguments:
     """Its K and V have no elements, but the shape of all the tokens seen."""
     k, v = (x.new_empty(*x.shape[:2], keys, x.shape[3], device="meta") for x in (call.k, call.v))
@@ -320,7 +381,11 @@ class PagedArguments(BackendArguments):
     @staticmethod
     def of(call: BackendArguments, cache: CacheLayer) -> "PagedArguments":
         shaped = _with_shape_of_all(call, cache.seen)
-        return PagedArguments(*(getattr(shaped, x.name) for x in fields(BackendArguments)), cache)  # type: ignore[call-arg]
+        return PagedArguments(**_fields_of(shaped), cache=cache)
+
+    def without_tokens(self) -> BackendArguments:
+        """What it says of its layer."""
+        return replace(BackendArguments(**_fields_of(self)), q=self.q.to("meta"), bias=None)
 
     def problem_in_place(self, may_pack: bool = True) -> Problem:
         return self._dense

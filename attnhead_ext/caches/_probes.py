@@ -55,7 +55,7 @@ class Prober:
         length = CUE + SPAN
         if surprise is None or context.room < length or context.ids.shape[1] < length:
             return None
-        is_whole = context.real.unfold(1, length, 1).all(2)
+        is_whole = (context.real & ~context.is_picture).unfold(1, length, 1).all(2)
         totals = surprise.unfold(1, length, 1)[..., CUE:].sum(2).where(is_whole, -1)
         starts, found, places = [], [], torch.arange(totals.shape[1], device=totals.device)
         for _ in range(min(PROBES, -(-len(places) // SPAN))):

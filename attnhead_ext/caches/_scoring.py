@@ -15,10 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnhead_ext.caches import _making
 from attnhead_ext.caches._context import Context
-from attnhead_ext.capture import AttentionCall, new_dense_cache
-from attnhead_ext.probing import measure, observe
+from attnhead_ext.capture import AttentionCall
+from attnhead_ext.probing import measure
 
 _PIECE = 512  # tokens that are fed again at a time, each time at the positions after the context
 _FIRST, _LAST = 4, 16  # tokens that every head keeps
@@ -30,30 +29,41 @@ class ScoredContext:
     surprise: Tensor | None  # [batch, tokens], in nats; None if the model predicts no tokens
     full: Any  # our cache, with every token
     # By a layer's place in the cache. One with no heads is in neither.
-    calls: dict[int, Any]  # its latest, without tensors
+    calls: dict[int, Any]  # without tensors; None for a latent layer
     scores: dict[int, Tensor]  # [batch, kv heads, tokens]
 
     @torch.no_grad()
-    def cut(self, keeps: Sequence[float], dtype: torch.dtype | None = None) -> Any:
+    def cut(
+        self,
+        keeps: Sequence[float],
+        dtype: torch.dtype | None = None,
+        spares_pictures: bool = False,
+    ) -> Any:
         """A new cache, with one share for each sequence."""
-        cache, kept = self.context.new_cache(dtype), self.chosen(keeps)
+        cache, kept = self.context.new_cache(dtype), self.chosen(keeps, spares_pictures)
+        cache.start_after(self.full)
+        paged, full = cache.paged, self.full.paged
         for index, call in self.calls.items():
-            k, v, _ = self.full.layers[index].by_position()
-            cache.layers[index].fill(replace(call, k=k, v=v), kept[index], self.context.real)
+            if call is None:
+                cache.layers[index].keep_only(kept[index][:, 0])
+                continue
+            k, v, _ = full[index].by_position()
+            paged[index].fill(replace(call, k=k, v=v), kept[index], self.context.real)
         return cache
 
-    def chosen(self, keeps: Sequence[float]) -> dict[int, Tensor]:
+    def chosen(self, keeps: Sequence[float], spares_pictures: bool = False) -> dict[int, Tensor]:
         """Each sequence gets its share of the pairs that a full cache would hold."""
         if not self.scores:
             return {}
         real, tokens = self.context.real[:, None], self.context.real.shape[1]
         rank = real.cumsum(2)
         is_fixed = (rank <= _FIRST) | (rank > rank[..., -1:] - _LAST)
+        is_fixed = is_fixed | self.context.is_picture[:, None] & spares_pictures
         position, parts = torch.arange(tokens, device=real.device), []
         for index, own in self.scores.items():
             if own.isnan().any():
                 raise ValueError(f"layer {index} has NaN among its weights on this context")
-            window = self.calls[index].model_window or tokens + 1
+            window = getattr(self.calls[index], "model_window", None) or tokens + 1
             is_needed = real & (position > tokens - window)
             own = _against_its_head(own.to(real.device), is_needed & ~is_fixed)
             parts.append(own.masked_fill(is_fixed, torch.inf).where(is_needed, -1))
@@ -73,29 +83,24 @@ def _against_its_head(scores: Tensor, counted: Tensor) -> Tensor:
 
 @torch.no_grad()
 def score(context: Context) -> ScoredContext:
-    attached, (batch, tokens), dense = context.attached, context.ids.shape, new_dense_cache()
-    places = {number: index for index, number in enumerate(_making.cached_layers(attached))}
-    scored = ScoredContext(context, context.read_into(dense), context.new_cache(None), {}, {})
+    decoder, (batch, tokens), full = context.decoder, context.ids.shape, context.new_cache(None)
+    scored = ScoredContext(context, context.read_into(full), full, {}, {})
 
     def hook(call: AttentionCall) -> None:
+        index = decoder.sources.get(call.layer)
+        if index is None:
+            return
         given: Any = call.activations.arguments  # the back end's, whose heads are still in groups
-        index, key_max = places[call.layer], measure(call, ["key_max"]).key_max
+        key_max, is_latent = measure(call, ["key_max"]).key_max, index in decoder.latent
         assert key_max is not None
+        kv_of_head = [0] * key_max.shape[1] if is_latent else given.kv_head_of_each()
         if index not in scored.scores:
-            scored.scores[index] = key_max.new_zeros(*given.k.shape[:2], tokens)
-        scored.calls[index], of_groups = given, scored.scores[index]
-        for head, kv_head in enumerate(given.kv_head_of_each()):
-            of_groups[:, kv_head].clamp_(min=key_max[:, head, :tokens])
+            scored.scores[index] = key_max.new_zeros(batch, kv_of_head[-1] + 1, tokens)
+            scored.calls[index] = None if is_latent else given.without_tokens()
+        for head, kv_head in enumerate(kv_of_head):
+            scored.scores[index][:, kv_head].clamp_(min=key_max[:, head, :tokens])
 
-    for ids, real in zip(
-        *(x.split(min(context.room, _PIECE), 1) for x in (context.ids, context.real)), strict=True
-    ):
-        observe(attached, context.arguments(ids, torch.cat([context.real, real], 1), dense), hook)
-        dense.crop(tokens - dense.get_seq_length())
-
-    dense.layers.clear()  # so each layer's tokens go once they are in pages
-    for index, kept in scored.chosen([1] * batch).items():
-        call = scored.calls[index]
-        scored.full.layers[index].fill(call, kept, context.real)
-        scored.calls[index] = replace(call, q=call.q.to("meta"), k=None, v=None)
+    step = min(context.room, _PIECE)
+    for first in range(0, tokens, step) if decoder.can_be_cut else ():
+        context.read_again(slice(first, first + step), full.copy(), hook)
     return scored

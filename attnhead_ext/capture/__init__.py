@@ -5,13 +5,6 @@ Private. The names here are for the other packages of attnhead_ext.
 
 from attnhead_ext.capture import _records as records
 from attnhead_ext.capture._attachment import Attachment
-from attnhead_ext.capture._blocks import (
-    ModelBlock,
-    block_modules,
-    blocks_of,
-    blocks_of_one_stream,
-    is_transposed,
-)
 from attnhead_ext.capture._call import (
     INPUT_SITES,
     KEY_SITES,
@@ -21,7 +14,6 @@ from attnhead_ext.capture._call import (
     AttentionCall,
     checked_site,
 )
-from attnhead_ext.capture._families import can_be_cut
 from attnhead_ext.capture._inputs import IGNORED, Arguments, Example, Inputs, Interface
 from attnhead_ext.capture._layer import (
     ATTRIBUTE,
@@ -34,7 +26,7 @@ from attnhead_ext.capture._layer import (
     names_of,
     parse_name,
 )
-from attnhead_ext.capture._layout import Kind, TokenSpan
+from attnhead_ext.capture._layout import Kind, TokenLayout, TokenSpan
 from attnhead_ext.capture._methods import StatingMethod
 from attnhead_ext.capture._padding import require_no_doubt, shown
 from attnhead_ext.capture._runs import (
@@ -44,8 +36,11 @@ from attnhead_ext.capture._runs import (
     Run,
     hidden,
     in_this_thread,
+    is_heard,
     is_users,
 )
+from attnhead_ext.capture._shards import DataParallelRanks, is_data_parallel, is_sharded
+from attnhead_ext.capture._stack import stack_of
 from attnhead_ext.capture._state import evaluating, preserved
 from attnhead_ext.capture._text import UNLIMITED, TextModel, most_tokens, own_tokenizer, text_model
 from attnhead_ext.capture._torch.redirection import uncompiled
@@ -60,7 +55,6 @@ from attnhead_ext.capture._transformers.interface import (
     could_be_on_hub,
     interface_of,
     name_of_cache_argument,
-    new_dense_cache,
     predicts_next_token,
 )
 from attnhead_ext.capture._transformers.layers import (
@@ -73,6 +67,7 @@ from attnhead_ext.capture._transformers.layers import (
 )
 from attnhead_ext.capture._transformers.mask import Visible
 from attnhead_ext.capture._transformers.models import TransformersModels
+from attnhead_ext.capture._transformers.untold import has_latent_keys
 
 __all__ = [
     "ATTRIBUTE",
@@ -92,6 +87,7 @@ __all__ = [
     "BackendLayer",
     "CachedTokens",
     "Caller",
+    "DataParallelRanks",
     "Edit",
     "Example",
     "Generation",
@@ -100,7 +96,6 @@ __all__ = [
     "Interface",
     "Kind",
     "Layer",
-    "ModelBlock",
     "Names",
     "OwnCache",
     "Padding",
@@ -108,30 +103,29 @@ __all__ = [
     "Site",
     "StatingMethod",
     "TextModel",
+    "TokenLayout",
     "TokenSpan",
     "TransformersModels",
     "Visible",
-    "block_modules",
-    "blocks_of",
-    "blocks_of_one_stream",
     "built_kv_heads",
     "by_layer",
-    "can_be_cut",
     "checked_site",
     "could_be_on_hub",
     "current_generation",
     "evaluating",
     "find_layers",
+    "has_latent_keys",
     "hidden",
     "in_this_thread",
     "interface_of",
-    "is_transposed",
+    "is_data_parallel",
+    "is_heard",
+    "is_sharded",
     "is_users",
     "locate",
     "most_tokens",
     "name_of_cache_argument",
     "names_of",
-    "new_dense_cache",
     "own_tokenizer",
     "parse_name",
     "predicts_next_token",
@@ -140,6 +134,7 @@ __all__ = [
     "register",
     "require_no_doubt",
     "shown",
+    "stack_of",
     "text_model",
     "uncompiled",
     "usual_visible",

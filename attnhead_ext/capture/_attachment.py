@@ -11,7 +11,9 @@ from torch.utils.hooks import RemovableHandle
 from attnhead_ext.capture import _finding
 from attnhead_ext.capture._inputs import Example, Inputs, Interface
 from attnhead_ext.capture._layer import Layer, Site
+from attnhead_ext.capture._layout import Kind
 from attnhead_ext.capture._runs import Padding, PaddingStatement
+from attnhead_ext.capture._stack import numbered
 from attnhead_ext.capture._torch.discovery import TokenUse
 from attnhead_ext.capture._torch.interceptor import interceptor_of
 from attnhead_ext.capture._tracker import Tracker, Watcher
@@ -19,6 +21,7 @@ from attnhead_ext.capture._transformers.generation import StatingGenerate
 from attnhead_ext.capture._transformers.interface import TransformersInterface, interface_of
 from attnhead_ext.capture._transformers.layers import BACKEND, BackendLayer, is_transformers_model
 from attnhead_ext.capture._transformers.models import TransformersModels
+from attnhead_ext.capture._transformers.untold import hand_on, leaves_untold, require_arrival
 from attnhead_ext.compat import stored
 
 
@@ -38,8 +41,17 @@ class Attachment:
         self._backends: list[tuple[Any, str | None]] = []  # for configurations to get back
 
     @property
+    def numbered_sites(self) -> list[Site]:
+        return numbered(self.model, self.sites)
+
+    @property
     def layers(self) -> list[Layer]:
-        return [site.layer for site in self.sites]
+        """By their numbers. That of a block with no attention has no heads."""
+        return [site.layer for site in self.numbered_sites]
+
+    @property
+    def kinds(self) -> set[Kind | None]:
+        return {site.layer.kind for site in self.sites}
 
     @property
     def interface(self) -> Interface:
@@ -59,7 +71,9 @@ class Attachment:
             models.switch()
             discovery = None if arguments is None else _finding.run_example(model, arguments)
             new = {} if discovery is None else discovery.layers
-            if discovery is None and not (self.has_run_example or is_transformers_model(model)):
+            # In a family that no back end serves, a few of torch's modules would pass for all.
+            may_be_partial = is_transformers_model(model) and not models.layers
+            if discovery is None and not (self.has_run_example or may_be_partial):
                 new = _finding.known_modules(model)
             models = TransformersModels(model, {*new, *filter(interceptor_of, model.modules())})
             sites = _finding.sites_of(model, models, new)
@@ -115,7 +129,7 @@ class Attachment:
     @contextmanager
     def stating(self, padding: Padding) -> Iterator[None]:
         """For every view of these layers."""
-        statement = PaddingStatement(padding, self.model, {layer.kind for layer in self.layers})
+        statement = PaddingStatement(padding, self.model, self.kinds)
         trackers = {view.tracker for layer in self.layers for view in layer.views}
         for tracker in trackers:
             tracker.statements.append(statement)
@@ -149,16 +163,6 @@ class Attachment:
                 "inside, attach to that"
             )
 
-    def transformers_layers(self, task: str) -> dict[str, BackendLayer]:
-        """By path, for the tasks that must know the model's weights."""
-        self.require_transformers(task)
-        self.require_same_layers()
-        if len(self.models.layers) != len(self.sites):
-            raise NotImplementedError(
-                f"{task} does not know the layers that an example found in this {self.family} model"
-            )
-        return self.models.layers
-
     def finish_opening(self) -> bool:
         """A pickle of format 1 can be attached only once all of it is open. True if it was one."""
         if (backends := vars(self).pop("unread_backends", None)) is None:
@@ -191,6 +195,14 @@ class Attachment:
             self.handles += [
                 module.register_forward_pre_hook(tracker.entered, prepend=True, with_kwargs=True),
                 module.register_forward_hook(tracker.left, always_call=True),
+            ]
+
+        for module in filter(
+            leaves_untold, (x.module for x in sites if isinstance(x.layer, BackendLayer))
+        ):
+            self.handles += [
+                module.register_forward_pre_hook(hand_on, with_kwargs=True),
+                module.register_forward_hook(require_arrival, with_kwargs=True),
             ]
 
     def follow_generation(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from attnhead_ext.compat import torch_internals
+from attnhead_ext.compat import torch_internals, transformers_internals
 
 Inputs = Tensor | Sequence[Any] | Mapping[str, Any]  # the first argument, or all of them
 
@@ -59,8 +59,12 @@ class Labelled(NamedTuple):
 
 
 def device_of(model: nn.Module) -> torch.device | None:
+    """None if accelerate has offloaded the first weights. Its hooks then move the inputs."""
     first = next(chain(model.parameters(), model.buffers()), None)
-    return None if first is None else first.device
+    is_offloaded = (
+        first is not None and first.is_meta and transformers_internals.is_offloaded(model)
+    )
+    return None if first is None or is_offloaded else first.device
 
 
 class Interface:
@@ -138,6 +142,9 @@ class Interface:
             outputs = outputs[0]
         outputs = outputs.get("logits") if isinstance(outputs, Mapping) else outputs
         return getattr(outputs, "logits", outputs)
+
+    def has_pictures_in_text(self, arguments: Arguments) -> bool:
+        return False
 
     def made_up_example(self) -> Arguments | None:
         return None

@@ -13,6 +13,7 @@ from attnhead_ext import spec
 from attnhead_ext.autograd import Checkpoints, enclosing_checkpoints
 from attnhead_ext.capture._call import Activations
 from attnhead_ext.capture._layout import CallArguments, Kind
+from attnhead_ext.capture._shards import GatheredArguments, meshes_of
 from attnhead_ext.compat import stored
 
 # An edit keeps no state: checkpointing applies it again, maybe after its session has closed.
@@ -21,6 +22,7 @@ Names = str | Iterable[str]
 
 # Where each adapter keeps its layers on a module.
 ATTRIBUTE, INTERCEPTOR = "_attnhead_layer", "_attnhead_interceptor"
+_OF_THIS_PROCESS = ("hooks", "views", "logs", "mesh")
 
 
 @stored
@@ -40,6 +42,7 @@ class Layer:
     hooks: list[tuple[int, Callable[[Activations], Edit | None]]] = field(default_factory=list)
     views: "WeakSet[Any]" = field(default_factory=WeakSet)
     logs: "WeakSet[_Log]" = field(default_factory=WeakSet)  # of the checkpoints that still live
+    mesh: Any = None  # the ranks that share its heads, if an example showed some
 
     @property
     def is_pruned(self) -> bool:
@@ -58,21 +61,19 @@ class Layer:
         """A copy for a result, which names its heads as they are now."""
         return Layer(self.kind, self.built, self.heads)
 
-    def edited(self, arguments: CallArguments, out: Tensor, owner: object) -> Activations:
+    def edited(self, arguments: CallArguments, out: Tensor, owner: nn.Module) -> Activations:
         """What the hooks make of a call. A recomputation gets its forward pass's edits instead."""
-        activations = Activations(arguments, out, {}, {})
+        activations = given = Activations(arguments, out, {}, {})
         checkpoints = None if is_dynamo_compiling() else enclosing_checkpoints()
         edits = None if checkpoints is None else _replayed(checkpoints, self)
+        is_watched = bool(self.hooks if edits is None else edits)
+        gathered = self._with_all_heads(arguments, out, owner) if is_watched else None
+        activations = activations if gathered is None else gathered.activations()
         for edit in edits or ():
             activations = edit(activations)
         if edits is None:
             edits = []
             for _, hook in tuple(self.hooks):
-                if len(self.heads) != out.shape[2]:
-                    raise NotImplementedError(
-                        f"{type(owner).__name__} was attached with {len(self.heads)} heads, but "
-                        f"attends with {out.shape[2]}"
-                    )
                 if (new := hook(activations)) is not None:
                     activations = new(activations)
                     edits.append(new)
@@ -80,10 +81,28 @@ class Layer:
             log = vars(checkpoint).setdefault(_LOGS, {}).setdefault(self, _Log())
             log.calls.append(edits)
             self.logs.add(log)
-        return activations
+        if gathered is None:
+            return activations
+        return gathered.own_part(activations) if edits else given
+
+    def _with_all_heads(
+        self, arguments: CallArguments, out: Any, owner: nn.Module
+    ) -> GatheredArguments | None:
+        """None if this rank has them all."""
+        if hasattr(out, "device_mesh"):
+            return GatheredArguments(arguments, out, out.device_mesh)
+        if len(self.heads) == out.shape[2]:
+            return None
+        mesh = self.mesh or next(meshes_of(owner), None)
+        if mesh is None or len(self.heads) != mesh.size() * out.shape[2]:
+            raise NotImplementedError(
+                f"{type(owner).__name__} was attached with {len(self.heads)} heads, but attends "
+                f"with {out.shape[2]}"
+            )
+        return GatheredArguments(arguments, out, mesh)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name not in ("hooks", "views", "logs")}
+        return {name: x for name, x in vars(self).items() if name not in _OF_THIS_PROCESS}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, hooks=[], views=WeakSet(), logs=WeakSet())
@@ -125,6 +144,8 @@ def locate(layers: Sequence[Layer], name: str) -> tuple[int, int]:
     if index >= len(layers):
         raise ValueError(f"there is no head {name}: layers go from 0 to {len(layers) - 1}")
     layer = layers[index]
+    if not layer.built:
+        raise ValueError(f"there is no head {name}: block {index} has no attention")
     if head >= layer.built:
         raise ValueError(f"there is no head {name}: heads go from 0 to {layer.built - 1}")
     if head not in layer.heads:

@@ -56,6 +56,10 @@ class CallArguments(Protocol):
     def first_key(self) -> int:
         """Its position in the sequence, which a sliding cache moves on."""
 
+    @property
+    def added_keys(self) -> int:
+        """How many of the last keys are no tokens."""
+
     def problem(self, may_pack: bool = True) -> Problem:
         """With one batch dimension. A packed one has none: the batch's rows are end to end."""
 
@@ -88,6 +92,7 @@ class TokenLayout:
     ) -> None:
         self.batch, self.query_count, self.key_count = arguments.sizes
         self.kind, self.first_key = kind, arguments.first_key
+        self.added_keys = arguments.added_keys
         self.is_self_attention = kind != "cross" and self.key_count >= self.query_count
         self.same_queries: TokenLayout | None = None  # for cross-attention: a self-attention's
         self._arguments, self._run, self._place, self._ends = arguments, run, place, ends
@@ -156,9 +161,12 @@ class TokenLayout:
         rows, count, positions = self.batch, self.query_count, self._run.position_ids
         if positions is None or positions.shape not in ((1, count), (rows, count)):
             return None
-        if (mask := self._arguments.problem().dense_mask()) is None or self.key_count != count:
+        mask, keys = self._arguments.problem().dense_mask(), self.key_count
+        if mask is None or keys - self.added_keys != count:
             return None
-        sees_previous = shown(mask.expand(rows, -1, count, count).diagonal(-1, 2, 3)).any(1)
+        sees_previous = shown(
+            mask.expand(rows, -1, count, keys)[..., :count].diagonal(-1, 2, 3)
+        ).any(1)
         is_first = (positions[:, 1:] == 0) & ~sees_previous
         starts = pad(is_first, (1, 0), value=True).flatten().nonzero()[:, 0]
         return None if len(starts) == rows else starts

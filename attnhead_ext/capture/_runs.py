@@ -14,7 +14,7 @@ from torch import Tensor, nn
 # Who runs the model: a thread's number, and a level. That is 0 for the user's runs, and rises with
 # each hidden run, which we make for a source, a scan or importance.
 Caller = tuple[int, int]
-UNHEARD = -1  # the level of a run that no session sees
+UNHEARD = -1  # the level of a run that no session of the user's sees
 
 # What the user says is padding: [batch, tokens], or False for none, or either by kind of layer.
 StatedPadding = Tensor | bool | Mapping[str, Tensor | bool]
@@ -50,6 +50,10 @@ this_thread = _RunsOfThread()
 
 def is_users(caller: Caller) -> bool:
     return caller[1] == 0
+
+
+def is_heard(caller: Caller) -> bool:
+    return caller[1] != UNHEARD
 
 
 @contextmanager

@@ -30,6 +30,10 @@ def text_model(attached: Attachment, task: str) -> TextModel:
     model, inner = attached.model, attached.models.outermost
     if isinstance(attached.interface, TransformersInterface):
         if model.main_input_name == "input_ids":
+            tower = getattr(model, "text_model", None)  # as in CLIP, which needs a picture too
+            is_pair = tower in attached.models.parts and hasattr(model, "vision_model")
+            if is_pair and not model.can_generate() and hasattr(model, "get_text_features"):
+                return _OfTransformers(tower)
             return _OfTransformers(model)
         raise NotImplementedError(
             f"{task} needs a model that reads tokens, which the {attached.family} family does not"

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from attnhead_ext.capture._call import Activations, AttentionCall
 from attnhead_ext.capture._layer import Edit, Layer
 from attnhead_ext.capture._layout import Ends, TokenLayout
-from attnhead_ext.capture._runs import UNHEARD, Caller, PaddingStatement, Run, this_thread
+from attnhead_ext.capture._runs import Caller, PaddingStatement, Run, this_thread
 from attnhead_ext.capture._transformers.generation import tell_own_cache
 from attnhead_ext.capture._transformers.models import TransformersModels
 from attnhead_ext.compat import stored, torch_internals
@@ -91,6 +91,7 @@ class Tracker:
             if not self._models.are_on_our_back_end():  # Whisper leaves it to time its tokens
                 self._models.switch()
         history.run.note(module, given, options)
+        self._models.keep_all_tokens(module, options)
 
     def left(self, module: nn.Module, _: object, outputs: Any) -> None:
         history = self._histories.get(this_thread.caller) if self._watchers else None
@@ -114,7 +115,7 @@ class Tracker:
 
     def _hearing(self) -> list[Watcher]:
         caller = this_thread.caller
-        return [x for x in tuple(self._watchers) if caller[1] != UNHEARD and x.hears(caller)]
+        return [x for x in tuple(self._watchers) if x.hears(caller)]
 
     def _history(self) -> _History:
         if this_thread.caller not in self._histories:
@@ -128,7 +129,7 @@ class Tracker:
         self, watcher: Watcher, hook: Hook, number: int, activations: Activations
     ) -> Edit | None:
         caller = this_thread.caller
-        if caller[1] == UNHEARD or not watcher.hears(caller):
+        if not watcher.hears(caller):
             return None
         history = self._history()
         call = history.latest  # which an earlier hook may have had

@@ -7,6 +7,16 @@ from attnhead_ext.circuits._attribution import Tokens, logit_attribution
 from attnhead_ext.circuits._comparison import Metric
 from attnhead_ext.circuits._edges import edges
 from attnhead_ext.circuits._effects import Into, effects
-from attnhead_ext.circuits._weights import Circuits
+from attnhead_ext.circuits._weights import circuit, composition, copying
 
-__all__ = ["Circuits", "Into", "Metric", "Tokens", "edges", "effects", "logit_attribution"]
+__all__ = [
+    "Into",
+    "Metric",
+    "Tokens",
+    "circuit",
+    "composition",
+    "copying",
+    "edges",
+    "effects",
+    "logit_attribution",
+]

@@ -1,118 +1,109 @@
-"""What each head adds directly to a logit, with the norms' scales held fixed."""
+"""What each head adds directly to a logit, with gates and the norms' scales held fixed."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from attnhead_ext.capture import (
-    Attachment,
-    AttentionCall,
-    Inputs,
-    ModelBlock,
-    blocks_of_one_stream,
-    in_this_thread,
-)
+from attnhead_ext.capture import Attachment, AttentionCall, Inputs, in_this_thread
 from attnhead_ext.circuits._comparison import measuring
-from attnhead_ext.circuits._norms import centred, gain, scale_of, widened
-from attnhead_ext.probing import HeadTable, differentiating, grid_of, head_table, hidden_runs
+from attnhead_ext.circuits._proof import refuse, shares_of_heads
+from attnhead_ext.circuits._stream import Role, StreamTracer, is_product, nodes_before, role_of
+from attnhead_ext.probing import HeadTable, differentiating, grid_of, head_table
 from attnhead_ext.spec import checked_integers
 
 Tokens = Tensor | Sequence[int] | int
-_NOT_LINEAR = " Approximate: what follows this family's last norm is taken to first order."
+_TASK = "logit_attribution"
+_NOT_LINEAR = " Approximate: what follows the end of the residual stream is taken to first order."
+_ELSEWHERE = " Heads that write to an earlier stream, such as an encoder's, add nothing directly."
 
 
 def logit_attribution(
     attached: Attachment, inputs: Inputs, tokens: Tokens, against: Tokens | None
 ) -> HeadTable:
-    blocks = blocks_of_one_stream(attached, "logit_attribution")
-    path = blocks[0].family.last_norm
-    last_norm = None if path is None else attached.model.base_model.get_submodule(path)
-    run, found = _AttributedRun(attached, blocks, last_norm), {}
-    with measuring(attached):
-        # [batch, tokens, d_model]
-        direction = run.back_through(last_norm, run.direction(inputs, tokens, against))
-        for layer, block in reversed(list(enumerate(blocks))):
-            for norm in reversed(block.stream_norms):
-                direction = run.back_through(norm, direction)
-            if (out := run.outs.get(layer)) is not None:
-                own = run.back_through(block.out_norm, direction)
-                read = torch.einsum("btd,hed->bthe", own, block.out_weights().to(own))
-                found[layer] = (read * out.to(own)).sum((0, 1, 3))
+    tracer = StreamTracer(attached, holds_scales=True)
+    with measuring(attached), differentiating(attached.model):
+        logits = _LastLogits(attached).of(inputs, tracer)
+        chosen = _logits_of("tokens", tokens, logits)
+        chosen = chosen if against is None else chosen - _logits_of("against", against, logits)
+        # All that lies between the stream and the logits.
+        tail = nodes_before(logits, lambda node: role_of(node) is Role.INDIRECT)
+        _skip_soft_capping(logits)
+        ends = [*dict.fromkeys(x for node, x in tracer.reads if node in tail)]
+        shares = shares_of_heads(tracer, chosen.mean(), ends or [logits], _TASK)
+    found: dict[int, Tensor] = {}
+    for (layer, out), share in zip(tracer.heads, shares, strict=True):  # depths share their heads
+        found[layer] = found.get(layer, 0) + (
+            out.new_zeros(out.shape[2]) if share is None else share
+        )
+    has_path = [x is not None for x in shares]
+    if has_path and not has_path[-1]:  # then we took a part of its way for a new stream
+        refuse(tracer, attached.numbered_sites[tracer.heads[-1][0]].path, _TASK)
+
     what = "logit" if against is None else "logit difference"
     note = f"The mean of what a head adds directly to the {what}."
-    note += _NOT_LINEAR * (last_norm is None)
+    bends = sum(is_product(x) or "Softmax" in x.name() for x in tail) > 1
+    note += _NOT_LINEAR * bends + _ELSEWHERE * (not all(has_path))
     return head_table(grid_of(attached.layers, found), "logit attribution", note)
 
 
-class _AttributedRun:
-    def __init__(
-        self, attached: Attachment, blocks: list[ModelBlock], last_norm: nn.Module | None
-    ) -> None:
-        norms = [x for block in blocks for x in (block.out_norm, *block.stream_norms)]
-        self._norms = [x for x in (*norms, last_norm) if x is not None]  # in the order they run
-        self._attached, self._scales = attached, dict[nn.Module, Tensor]()
-        self.outs: dict[int, Tensor] = {}
-        self._logits: Tensor | None = None  # [batch, vocabulary], before any soft-capping
+def _skip_soft_capping(logits: Tensor) -> None:
+    """A cap is `c * tanh(x / c)` after the last weights. Without its tanh, c cancels."""
+    for node in nodes_before(logits, lambda x: role_of(x) is Role.INDIRECT and not is_product(x)):
+        if node.name().startswith("Tanh") and role_of(node) is Role.INDIRECT:
+            node.register_hook(lambda _, given: given)
 
-    def direction(self, inputs: Inputs, tokens: Tokens, against: Tokens | None) -> Tensor:
-        """The gradient of the mean logit at the last norm's output."""
-        model, arguments = self._attached.model, self._attached.interface.repeatable(inputs)
-        for name in ("labels", "logits_to_keep"):
-            arguments.named.pop(name, None)
-        with differentiating(model), self._hooked(), hidden_runs(self._attached, self._note_out):
-            outputs = arguments.given_to(model)
-            logits = getattr(outputs, "logits", None) if self._logits is None else self._logits
-            if logits is None:
-                raise ValueError(f"a {type(model).__name__} gives no logits")
-            logits = self._at_last_tokens(logits)[:, 0] if logits.ndim == 3 else logits
-            chosen = _logits_of("tokens", tokens, logits)
-            chosen = chosen if against is None else chosen - _logits_of("against", against, logits)
-            return widened(torch.autograd.grad(chosen.mean(), self._last_hidden)[0])
 
-    def back_through(self, norm: nn.Module | None, direction: Tensor) -> Tensor:
-        if norm is None:
-            return direction
-        scale = self._scales[norm]
-        return centred(norm, direction.to(scale) * gain(norm).to(scale), -1) * scale
+class _LastLogits:
+    def __init__(self, attached: Attachment) -> None:
+        self._attached, self._is_shortened = attached, False
+        self._latest: AttentionCall | None = None
 
-    def _hooked(self) -> ExitStack:
-        model, stack = self._attached.model, ExitStack()
+    def of(self, inputs: Inputs, tracer: StreamTracer) -> Tensor:
+        """[batch, classes], at each example's last real token."""
+        attached, arguments = self._attached, self._attached.interface.repeatable(inputs)
+        arguments.named.pop("logits_to_keep", None)
+        if not attached.interface.is_encoder_decoder or "decoder_input_ids" in arguments.named:
+            arguments.named.pop("labels", None)
+        with self._shortening("labels" not in arguments.named), tracer.tracing(self._note):
+            logits = attached.interface.logits(arguments.given_to(attached.model))
+        if not isinstance(logits, Tensor) or logits.ndim not in (2, 3):
+            raise ValueError(f"a {type(attached.model).__name__} gives no logits")
+        if logits.ndim == 2 or self._is_shortened:
+            return logits.flatten(0, -2)
+        tokens_first = attached.token_use is not None and attached.token_use.dim == 0
+        return self._at_last_tokens(logits.transpose(0, 1) if tokens_first else logits)[:, 0]
 
-        def add(register: Callable[..., Any], hook: Callable[..., Any]) -> None:
-            stack.enter_context(register(in_this_thread(hook)))
+    def _shortening(self, may_shorten: bool) -> AbstractContextManager[Any]:
+        """The logits of all tokens would take most of the memory."""
+        head = getattr(self._attached.model, "get_output_embeddings", lambda: None)()
+        if not may_shorten or not isinstance(head, torch.nn.Linear):
+            return nullcontext()
 
-        for norm in self._norms:
-            add(norm.register_forward_pre_hook, self._note_scale)
-        add(self._norms[-1].register_forward_hook, self._cut_graph)
-        if (head := model.get_output_embeddings()) is not None:
-            add(head.register_forward_pre_hook, lambda _, x: self._at_last_tokens(x[0]))
-            add(head.register_forward_hook, self._note_logits)
-        return stack
+        def shortened(_: object, given: tuple[Tensor, ...]) -> Tensor:
+            self._is_shortened = True
+            return self._at_last_tokens(given[0])
 
-    def _note_out(self, call: AttentionCall) -> None:
-        if call.layout.is_packed:
-            raise NotImplementedError("logit_attribution takes no packed examples: pad them")
-        self.outs[call.layer], self._real = (
-            call.activations.out,
-            call.layout.queries().certain().real,
-        )
+        return head.register_forward_pre_hook(in_this_thread(shortened), prepend=True)
 
-    def _note_scale(self, norm: nn.Module, given: tuple[Any, ...]) -> None:
-        self._scales[norm] = scale_of(norm, given[0].detach())
-
-    def _cut_graph(self, _: nn.Module, __: object, hidden: Tensor) -> Tensor:
-        self._last_hidden = hidden.detach().requires_grad_()
-        return self._last_hidden
-
-    def _note_logits(self, _: nn.Module, __: object, logits: Tensor) -> None:
-        self._logits = logits[:, 0]
+    def _note(self, call: AttentionCall) -> None:
+        self._latest = call
 
     def _at_last_tokens(self, x: Tensor) -> Tensor:
-        """[batch, 1, ...]: at each example's last real token."""
-        last = self._real.cumsum(1).argmax(1).to(x.device)
+        """[batch, 1, ...]. The model may have kept only the last tokens itself."""
+        if self._latest is None:
+            raise ValueError("no head ran on these inputs")
+        if self._latest.layout.is_packed:
+            raise NotImplementedError("logit_attribution takes no packed examples: pad them")
+        real = self._latest.layout.queries().certain().real
+        last = real.cumsum(1).argmax(1).to(x.device) + x.shape[1] - real.shape[1]
+        if len(x) != len(real) or x.shape[1] not in (1, real.shape[1]) or (last < 0).any():
+            raise ValueError(
+                f"the logits are for {list(x.shape[:2])} tokens, and do not have the last real one "
+                f"of each of the {len(real)} sequences of {real.shape[1]}"
+            )
         return x[torch.arange(len(x), device=x.device), last][:, None]
 
 

@@ -102,7 +102,7 @@ class Comparison:
         return values.double().mean()
 
     def _examples(self) -> int:
-        rows = len(next(iter(self._layouts.values())).queries)
+        rows = len([*self._layouts.values()][-1].queries)  # a tower for pictures comes first
         return self.arguments.examples(rows)
 
     def _note_source(self, call: AttentionCall) -> None:

@@ -15,7 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnhead_ext.capture import Hook, block_modules, name_of_cache_argument, new_dense_cache
+from attnhead_ext.capture import (
+    Attachment,
+    Hook,
+    is_sharded,
+    name_of_cache_argument,
+    stack_of,
+)
 from attnhead_ext.circuits._comparison import Comparison
 from attnhead_ext.compat import torch_internals
 from attnhead_ext.probing import Staged, hidden_runs, is_being_edited
@@ -24,6 +30,15 @@ _BY_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
 _OTHER_ARGUMENTS = ("attention_mask", "labels", "logits_to_keep", "use_cache")
 # The most that one run's copies may have: tokens that run, all tokens, and elements of the outputs.
 _MOST_RUNNING, _MOST_TOKENS, _MOST_OUTPUTS = 1024, 16384, 1 << 27
+
+# Their blocks hand one another only the residual stream, and keep only keys and values of earlier
+# tokens. One run cannot prove that, so other models get plain runs.
+_PLAIN_STACKS = frozenset(
+    """
+    bert dinov2 distilbert gemma gemma2 gemma3_text gpt2 gpt_neox gpt_oss llama mistral mixtral olmo
+    phi3 qwen2 qwen3 roberta vit xlm-roberta
+    """.split()  # noqa: SIM905
+)
 
 Forward = Callable[..., Any]
 
@@ -34,11 +49,12 @@ class Rerunner:
     def __init__(self, comparison: Comparison) -> None:
         self._comparison, self._arguments = comparison, comparison.arguments
         self._attached, self._model = comparison.attached, comparison.attached.model
-        self._blocks = [] if _runs_users_code(self._model) else block_modules(self._attached)
+        self._blocks = _skippable_blocks(self._attached)
         self.most_copies, self._first_token = 1, 0
         self._noted: dict[nn.Module, Any] = {}  # each block's input; the others' outputs
         self._rooms: dict[nn.Module, Tensor] = {}  # for those outputs, in each run
-        self._returns_tuples, self._prefix = False, None
+        self._returns_tuples = False
+        self._prefix: Any = None
 
     @property
     def knows_the_model(self) -> bool:
@@ -107,14 +123,17 @@ class Rerunner:
     def _takes_a_cache(self) -> bool:
         named = {name: x for name, x in self._arguments.named.items() if x is not None}
         return (
-            all(layer.kind == "decoder" for layer in self._attached.layers)
+            self._attached.kinds == {"decoder"}
             and named.keys() <= {*_BY_TOKEN, *_OTHER_ARGUMENTS}
             and ("attention_mask" not in named or named["attention_mask"].ndim == 2)
         )
 
     def _fill_prefix(self) -> None:
         if self._first_token:
-            self._prefix, base = new_dense_cache(), self._model.base_model
+            from transformers import DynamicCache
+
+            # With no configuration, even sliding layers keep every token.
+            self._prefix, base = DynamicCache(), self._model.base_model
             with hidden_runs(self._attached):
                 base(**self._piece(self._arguments.named, slice(self._first_token), self._prefix))
 
@@ -172,6 +191,15 @@ class Rerunner:
             yield self._blocks[first_layer], resume
         if first:
             yield from zip(self._last_parts(), (of_base, of_head), strict=False)
+
+
+def _skippable_blocks(attached: Attachment) -> list[nn.Module]:
+    model, stack = attached.model, stack_of(attached.model, attached.sites)
+    is_known = model in attached.models.parts and attached.family in _PLAIN_STACKS
+    if not is_known or stack is None or is_sharded(model) or _runs_users_code(model):
+        return []
+    blocks = [*model.get_submodule(stack[0]).children()]
+    return blocks if len(blocks) == len(attached.models.layers) == len(attached.sites) else []
 
 
 def _runs_users_code(model: nn.Module) -> bool:

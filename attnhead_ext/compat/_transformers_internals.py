@@ -95,3 +95,10 @@ def expect_missing_weights(model: Any, pattern: str) -> None:
         *(model._keys_to_ignore_on_load_missing or ()),
         pattern,
     }
+
+
+def is_offloaded(model: Any) -> bool:
+    """Whether accelerate fetches some of its weights for each run, as under a `device_map`."""
+    hooks = [getattr(module, "_hf_hook", None) for module in model.modules()]
+    hooks += [inner for x in hooks for inner in getattr(x, "hooks", ())]
+    return any(getattr(x, "offload", False) for x in hooks)

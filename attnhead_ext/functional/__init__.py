@@ -3,6 +3,7 @@
 from attnhead_ext.functional._attention import attention
 from attnhead_ext.functional._explain import explain
 from attnhead_ext.functional._flex import flex_attention
+from attnhead_ext.functional._index_mask import index_mask
 from attnhead_ext.functional._inputs import checked_inputs, describe_call
 from attnhead_ext.functional._merge import merge_attention
 from attnhead_ext.functional._observer import (
@@ -34,6 +35,7 @@ __all__ = [
     "explain",
     "flex_attention",
     "head_stats",
+    "index_mask",
     "masked_softmax",
     "merge_attention",
     "observed",

@@ -43,11 +43,7 @@ def sparse_mask(
     probe = checked_mask_function("fn", fn, device, queries * keys)
     reads = [probe is not None and probe.reads(place) for place in (0, 1)]
     shape = (batch if reads[0] else 1, heads if reads[1] else 1, *cell_counts(queries, keys))
-    if torch.Size(shape).numel() > _MOST_CELLS:
-        raise ValueError(
-            f"a mask of {[batch, heads, queries, keys]} has over 2^31 tiles of {CELL_QUERIES} x "
-            f"{CELL_KEYS}, which is the most that a sparse one can have"
-        )
+    require_few_cells((batch, heads, queries, keys), shape)
     cells = torch.full(shape, UNKNOWN, dtype=torch.int32, device=device)
     left_out = (
         name for name, is_read in zip(given, reads, strict=True) if is_read and given[name] is None
@@ -57,6 +53,14 @@ def sparse_mask(
 
 def cell_counts(queries: int, keys: int) -> tuple[int, int]:
     return -(-queries // CELL_QUERIES), -(-keys // CELL_KEYS)
+
+
+def require_few_cells(shape: Shape, cells: tuple[int, ...]) -> None:
+    if torch.Size(cells).numel() > _MOST_CELLS:
+        raise ValueError(
+            f"a mask of {list(shape)} has over 2^31 tiles of {CELL_QUERIES} x {CELL_KEYS}, which "
+            "is the most that a sparse one can have"
+        )
 
 
 def checked_mask_function(
@@ -77,7 +81,7 @@ def filled_in(fn: Function, cells: Tensor, shape: Shape) -> SparseMask:
     ask, size = _asker(fn, cells, shape), _cells_per_piece(cells.device)
     # One buffer that doubles. A small tensor kept from each piece would split the freed blocks of
     # the large ones, and malloc's heap would grow by up to a hundred times the mask's size.
-    bits = _shared_rows(cells)
+    bits = shared_rows(cells)
     flat, rows = cells.view(-1), len(bits)
     for first in range(0, len(flat), 256 * size):
         unknown = (flat[first : first + 256 * size] == UNKNOWN).nonzero()[:, 0] + first
@@ -101,7 +105,7 @@ def filled_in_without_waiting(fn: Function, cells: Tensor, shape: Shape, most: i
     """
     ask, size, flat = _asker(fn, cells, shape), _cells_per_piece(cells.device), cells.view(-1)
     places = torch.nonzero_static(flat == UNKNOWN, size=most, fill_value=0)[:, 0]
-    bits, rows = [_shared_rows(cells)], 2
+    bits, rows = [shared_rows(cells)], 2
     for own in places.split(size) if most else ():
         shown, entries = ask(own)
         numbers = torch.arange(rows, rows := rows + len(own), dtype=torch.int32, device=own.device)
@@ -116,7 +120,7 @@ def _cells_per_piece(device: torch.device) -> int:
     return _CELLS_PER_PIECE.get(device.type, 1 << 9)
 
 
-def _shared_rows(cells: Tensor) -> Tensor:
+def shared_rows(cells: Tensor) -> Tensor:
     """The bits of HIDDEN and of SHOWN."""
     return torch.stack([cells.new_full((CELL_QUERIES,), x) for x in (0, -1)])
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from attnhead_ext import caches, circuits, probing, pruning, viewer
-from attnhead_ext.capture import Attachment, Inputs, Names, Padding, is_users, locate, names_of
-from attnhead_ext.circuits import Circuits, Metric
+from attnhead_ext.capture import Attachment, Inputs, Names, Padding, is_users, names_of
+from attnhead_ext.circuits import Metric
 from attnhead_ext.nn import LowRank
 from attnhead_ext.probing import Ablation, HeadTable, Positions, Recording, Scores, Session
 from attnhead_ext.pruning import Folder
@@ -31,6 +31,8 @@ def attach(model: nn.Module, example: Inputs | None = None) -> "Heads":
         raise TypeError(
             f"model is a {type(model).__name__}, and must be a module that runs its own Python code"
         )
+    if isinstance(model, nn.parallel.DistributedDataParallel):  # which only calls the model inside
+        model = model.module
     heads: Heads | None = vars(model).get(_ATTRIBUTE)
     if heads is None or heads._attached.model is not model:  # as in a shallow copy
         heads = Heads(Attachment(model))
@@ -65,9 +67,9 @@ class Heads:
         return names_of(self._attached.layers)
 
     @property
-    def layers(self) -> list[str]:
-        """The path of each layer's attention module."""
-        return [site.path for site in self._attached.sites]
+    def layers(self) -> list[str | None]:
+        """The path of each layer's attention module. None for a block that has no attention."""
+        return [site.path if site.layer.built else None for site in self._attached.numbered_sites]
 
     @property
     def kinds(self) -> list[str | None]:
@@ -286,21 +288,19 @@ class Heads:
 
     def qk_circuit(self, name: str, *, processed: bool = True) -> LowRank:
         """W_Q W_K^T, [d_model, d_model]. `processed` folds norms in and centres the weights."""
-        index, place = locate(self._attached.layers, name)
-        return Circuits(self._attached, processed, "qk_circuit").qk(index)[place]
+        return circuits.circuit(self._attached, name, "qk", processed)
 
     def ov_circuit(self, name: str, *, processed: bool = True) -> LowRank:
         """W_V W_O, [d_model, d_model]."""
-        index, place = locate(self._attached.layers, name)
-        return Circuits(self._attached, processed, "ov_circuit").ov(index)[place]
+        return circuits.circuit(self._attached, name, "ov", processed)
 
     def composition(self, name: str, kind: str = "k", *, processed: bool = True) -> HeadTable:
         """How much this head's "q", "k" or "v" reads of what each earlier head writes."""
-        return Circuits(self._attached, processed, "composition").composition(name, kind)
+        return circuits.composition(self._attached, name, kind, processed)
 
     def copying(self, *, processed: bool = True) -> HeadTable:
         """From -1 to 1: how far a head raises the logit of the token that it attends to."""
-        return Circuits(self._attached, processed, "copying").copying()
+        return circuits.copying(self._attached, processed)
 
     def detach(self) -> None:
         """Gives the model its earlier attention back. Pruning stays."""
@@ -319,7 +319,8 @@ class Heads:
     def __repr__(self) -> str:
         if self._state is None:
             return "Heads(detached)"
-        return f"Heads({len(self.names)} in {len(self.layers)} layers of {self._state.family})"
+        layers = len(self._attached.sites)
+        return f"Heads({len(self.names)} in {layers} layers of {self._state.family})"
 
     @property
     def _attached(self) -> Attachment:

@@ -10,6 +10,14 @@ from attnhead_ext.probing._losses import example_losses
 from attnhead_ext.probing._measure import measure
 from attnhead_ext.probing._plots import plot_edges
 from attnhead_ext.probing._positions import Positions, TokenChooser
+from attnhead_ext.probing._projections import (
+    Use,
+    example_for,
+    find_projections,
+    half_the_digits,
+    is_projection,
+    is_transposed,
+)
 from attnhead_ext.probing._recording import Recording
 from attnhead_ext.probing._scan import repeated_tokens, scan
 from attnhead_ext.probing._session import (
@@ -43,15 +51,21 @@ __all__ = [
     "Session",
     "Staged",
     "TokenChooser",
+    "Use",
     "differentiating",
+    "example_for",
     "example_losses",
+    "find_projections",
     "gradients",
     "grid_of",
+    "half_the_digits",
     "head_table",
     "hidden_runs",
     "import_pandas",
     "importance",
     "is_being_edited",
+    "is_projection",
+    "is_transposed",
     "json_rows",
     "measure",
     "new_gate",

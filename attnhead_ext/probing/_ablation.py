@@ -52,7 +52,7 @@ class Ablation:
         self._attached, self._chosen = attached, by_layer(attached.layers, names)
         self._mode, self._site = mode, checked_site(site)
         self._chooser = None if positions is None else TokenChooser(positions, site)
-        self._has_run = [False] * len(attached.sites)
+        self._has_run = [False] * len(attached.layers)
         self._sources: dict[int, list[_SourceValues]] = {x: [] for x in self._chosen}  # by depth
         self._heads = [layer.heads for layer in attached.layers]
         if source is not None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from attnhead_ext.capture import interface_of
+from attnhead_ext.capture import interface_of, is_sharded
 
 
 class Gate(NamedTuple):
@@ -25,7 +25,9 @@ def new_gate(layer: int, like: Tensor, shape: tuple[int, ...], value: float) -> 
 @contextmanager
 def differentiating(model: nn.Module) -> Iterator[None]:
     """With gradients on, and the weights frozen where that is safe."""
-    learned = [x for x in interface_of(model).freezable_parameters() if x.requires_grad]
+    # FSDP would keep for good what it finds in its first run.
+    freezable = [] if is_sharded(model) else interface_of(model).freezable_parameters()
+    learned = [x for x in freezable if x.requires_grad]
     try:
         for x in learned:
             x.requires_grad = False

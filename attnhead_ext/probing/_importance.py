@@ -1,12 +1,21 @@
 """How much the loss leans on each head: the gate gradient of Michel et al. 2019."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from attnhead_ext.capture import Arguments, Attachment, AttentionCall, Inputs
+from attnhead_ext.capture import (
+    Arguments,
+    Attachment,
+    AttentionCall,
+    DataParallelRanks,
+    Inputs,
+    TokenLayout,
+    interface_of,
+)
 from attnhead_ext.probing._gates import Gate, gradients, new_gate
 from attnhead_ext.probing._losses import TokenLosses, token_losses
 from attnhead_ext.probing._session import Change, Intervention, hidden_runs
@@ -19,12 +28,18 @@ def importance(
     attached: Attachment, batches: Inputs | Iterable[Inputs], loss: Loss | None, normalize: bool
 ) -> HeadTable:
     totals: dict[int, Tensor] = {}
-    examples = 0
-    for batch in [batches] if isinstance(batches, Tensor | Mapping) else batches:
+    examples, ranks = 0, DataParallelRanks(attached.model)
+    for batch, is_own in ranks.in_step(
+        [batches] if isinstance(batches, Tensor | Mapping) else batches
+    ):
         count, by_layer = _gate_gradients(attached, batch, loss)
-        examples += count
-        for index, gradient in by_layer.items():
-            totals[index] = totals.get(index, 0) + gradient.abs().sum(0)
+        examples += count * is_own
+        for index, gradient in by_layer.items() if is_own else ():
+            totals[index] = totals.get(index, 0) + gradient.abs().sum(0).cpu()
+    shares, totals = ranks.from_all((examples, totals)), {}
+    examples = sum(count for count, _ in shares)
+    for index, total in (x for _, own in shares for x in own.items()):
+        totals[index] = totals.get(index, 0) + total
     if not examples:
         raise ValueError("batches has no examples")
     means = {index: total / examples for index, total in totals.items()}
@@ -45,13 +60,19 @@ class _Gates:
 
     def __init__(self) -> None:
         self.all: list[Gate] = []  # each [rows, queries, heads]
-        self.packing: Tensor | None = None  # [rows, queries]: the example that each token is of
+        self.last: TokenLayout | None = (
+            None  # a tower for pictures comes first, with rows of its own
+        )
         self.padding: Tensor | bool | None = None  # as the user states it for the last layer
 
+    @cached_property
+    def packing(self) -> Tensor | None:
+        """[rows, queries]: the example that each token is of."""
+        return None if self.last is None else self.last.examples()
+
     def gated(self, call: AttentionCall, _: object) -> Change:
-        if not self.all:
-            self.packing = call.layout.examples()
         if call.layout.is_self_attention:
+            self.last = call.layout
             self.padding = call.run.stated_padding(call.layout.kind)
         out = call.activations.out
         self.all.append(gate := new_gate(call.layer, out, out.shape[:3], 1))
@@ -66,7 +87,7 @@ def _gate_gradients(
     arguments, gating = interface.packable(batch), Intervention(None, "out", gates.gated)
     with torch.inference_mode(False), torch.enable_grad(), hidden_runs(attached, gating):
         if loss is None:
-            is_causal = all(layer.kind == "decoder" for layer in attached.layers)
+            is_causal = attached.kinds == {"decoder"}
             tokens_first = attached.token_use is not None and attached.token_use.dim == 0
             per_token = token_losses(interface, arguments, is_causal, tokens_first)
             losses = _mean_of_each_example(_without(gates.padding, per_token), gates.packing)
@@ -75,7 +96,7 @@ def _gate_gradients(
         if not gates.all:
             return len(losses), {}
         examples = _count_examples(losses, gates, arguments)
-        parts = _by_example(model, losses.flatten(), gates, examples)
+        parts = _by_example(model, losses.flatten(), gates, examples, arguments)
     found: dict[int, Tensor] = {}
     for gate, part in zip(gates.all, parts, strict=True):  # a layer's depths share its gates
         found[gate.layer] = found.get(gate.layer, 0) + part
@@ -111,7 +132,7 @@ def _sums(per_token: Tensor, packing: Tensor) -> Tensor:
 
 
 def _count_examples(losses: Tensor, gates: _Gates, arguments: Arguments) -> int:
-    rows = len(gates.all[0].leaf)
+    rows = len(gates.all[-1].leaf)
     examples = rows if gates.packing is None else int(gates.packing.max()) + 1
     if losses.numel() in (examples, rows):
         return examples
@@ -124,13 +145,18 @@ def _count_examples(losses: Tensor, gates: _Gates, arguments: Arguments) -> int:
     return examples
 
 
-def _by_example(model: nn.Module, losses: Tensor, gates: _Gates, examples: int) -> list[Tensor]:
+def _by_example(
+    model: nn.Module, losses: Tensor, gates: _Gates, examples: int, arguments: Arguments
+) -> list[Tensor]:
     """[examples, heads] for each gate. That takes one backward pass if rows show the examples."""
     shapes, packing = {gate.leaf.shape[:2] for gate in gates.all}, gates.packing
     if packing is not None and shapes == {packing.shape}:
         return [_sums(x, packing) for x in gradients(model, losses.sum(), gates.all, False)]
-    if packing is None and all(rows == examples for rows, _ in shapes):
-        return [x.sum(1) for x in gradients(model, losses.sum(), gates.all, False)]
+    # Texts may have any number of pictures each, so there equal counts prove nothing.
+    are_rows = not interface_of(model).has_pictures_in_text(arguments)
+    if packing is None and (examples == 1 or (are_rows and all(x == examples for x, _ in shapes))):
+        found = gradients(model, losses.sum(), gates.all, False)
+        return [x.reshape(examples, -1, x.shape[2]).sum(1) for x in found]
     if len(losses) != examples:
         raise ValueError(f"loss must return one number for each of the {examples} examples")
     each = [[x.sum((0, 1)) for x in gradients(model, loss, gates.all, True)] for loss in losses]

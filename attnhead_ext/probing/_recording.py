@@ -157,7 +157,7 @@ class Recording:
         stats = stats_from(found)
         activations = self._read(call) if index in self._activations else {}
         keys = slice(layout.first_key, layout.first_key + used)
-        step = Step(queries, keys, stats, patterns, activations)
+        step = Step(queries, keys, stats, patterns, activations, layout.added_keys)
         track = self._tracks.setdefault((index, call.depth), Track())
         track.add(step)
         if layout.batch > 1 and layout.is_self_attention and not layout.is_packed:

@@ -49,15 +49,16 @@ def _scores(
 
     def hook(wanted: int, call: AttentionCall) -> None:
         layout, count = call.layout, tokens.shape[1]
-        if (layout.batch, layout.query_count, layout.used_keys()) != (size, count, count):
+        keys = layout.used_keys() - layout.added_keys
+        if (layout.batch, layout.query_count, keys) != (size, count, count):
             return  # its queries or keys are not our tokens
         queries = layout.queries().certain()
         if not queries.real.all():
             raise NotImplementedError("scan needs an example without padding: call attach with one")
         means = {}
-        for name, (keys, rows) in targets.items():
-            keys = keys.to(queries.real.device).expand(size, -1)
-            stats: Any = measure(call, ["target_mass", "entropy"], keys)
+        for name, (of_each, rows) in targets.items():
+            of_each = of_each.to(queries.real.device).expand(size, -1)
+            stats: Any = measure(call, ["target_mass", "entropy"], of_each)
             means[name] = stats.target_mass[..., rows].mean(2)
         means["entropy"] = stats.entropy[..., later].mean(2)
         for name, values in means.items():

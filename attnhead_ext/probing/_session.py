@@ -22,6 +22,7 @@ from attnhead_ext.capture import (
     evaluating,
     hidden,
     interface_of,
+    is_heard,
     preserved,
 )
 
@@ -83,7 +84,7 @@ class Session:
         self,
         attached: Attachment,
         *hooks: Hook | Staged,
-        hears: Callable[[Caller], bool] = lambda _: True,
+        hears: Callable[[Caller], bool] = is_heard,
         after_run: Callable[[Run], None] = lambda _: None,
     ) -> None:
         self.hears, self.after_run = hears, after_run
@@ -101,29 +102,31 @@ class Session:
 
 
 @contextmanager
-def hidden_runs(attached: Attachment, *hooks: Hook | Staged) -> Iterator[None]:
+def hidden_runs(
+    attached: Attachment, *hooks: Hook | Staged, unedited: bool = False
+) -> Iterator[None]:
     """For our own runs: in eval mode, unseen by recordings, and leaving no trace in the model.
 
-    Ablations still apply.
+    Ablations still apply, unless the runs are to be `unedited`.
     """
     with (
         preserved(attached.model),
         evaluating(attached.model),
-        hidden() as caller,
+        hidden(unedited) as caller,
         Session(attached, *hooks, hears=lambda own: own == caller),
     ):
         yield
 
 
 def observe(
-    attached: Attachment, arguments: Arguments, hook: Hook, model: nn.Module | None = None
+    attached: Attachment, arguments: Arguments, hook: Hook | None, model: nn.Module | None = None
 ) -> None:
     """One forward pass for the hook's sake, by the model or by a part of it."""
     interface = interface_of(attached.model if model is None else model)
     needed, statement = [x.module for x in attached.sites], attached.tracker.statement()
     needed += [statement.model] if statement and callable(statement.padding) else []
     part, arguments = interface.for_attention_alone(arguments, needed)
-    with torch.no_grad(), hidden_runs(attached, hook):
+    with torch.no_grad(), hidden_runs(attached, *([] if hook is None else [hook])):
         arguments.given_to(part)
 
 

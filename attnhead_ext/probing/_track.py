@@ -27,6 +27,7 @@ class Step:
     stats: HeadStats
     patterns: Tensor | None
     activations: Mapping[str, Tensor]  # by site, each [batch, queries, chosen heads, dim]
+    added_keys: int = 0  # how many of the last keys are no tokens
 
 
 @stored
@@ -76,6 +77,8 @@ class Track:
             steps[-_NEWEST_STEPS - 1] = _with_stats(old, dict.fromkeys(KEY_STATISTICS))
 
     def joined(self, field: str, heads: int | slice) -> Tensor:
+        if field in (*KEY_STATISTICS, "argmax"):
+            self._require_keys_in_line(field)
         if field in KEY_STATISTICS:
             if self._has_lost_keys:
                 raise NotImplementedError(
@@ -96,6 +99,7 @@ class Track:
         return joined[..., : self._steps[-1].queries.positions.stop]
 
     def pattern(self, place: int) -> Tensor:
+        self._require_keys_in_line("a pattern")
         parts = [step.patterns[:, place] for step in self._steps if step.patterns is not None]
         keys, last = max(step.keys.stop for step in self._steps), self._steps[-1]
         pattern = parts[0].new_zeros(len(parts[0]), self._tokens(), keys)
@@ -109,6 +113,13 @@ class Track:
         for step, part in zip(self._steps, parts, strict=True):
             joined[:, step.queries.positions] = part
         return joined[:, : self._steps[-1].queries.positions.stop]
+
+    def _require_keys_in_line(self, what: str) -> None:
+        if len(self._steps) > 1 and any(step.added_keys for step in self._steps):
+            raise NotImplementedError(
+                f"this layer has keys that are no tokens, so {what} cannot be joined over the "
+                "steps of generation. Record one run on the finished sequences, or leave it out"
+            )
 
     def _tokens(self) -> int:
         return max(int(step.queries.positions.stop) for step in self._steps)

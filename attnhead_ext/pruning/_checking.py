@@ -1,4 +1,4 @@
-"""An input to try a pruned model on, and whether it computes what it should."""
+"""Whether a pruned model computes what it should."""
 
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,27 +9,13 @@ from torch import Tensor, nn
 
 from attnhead_ext.capture import (
     Arguments,
-    Attachment,
     evaluating,
     hidden,
     in_this_thread,
     preserved,
 )
 from attnhead_ext.compat import torch_internals
-
-
-def example_for(attached: Attachment) -> Arguments:
-    """`attach`'s, or else a random one for a transformers model."""
-    model, device = attached.model, attached.interface.device
-    example = attached.example or attached.interface.made_up_example()
-    if example is None or not example.tensors():
-        raise NotImplementedError(
-            f"this {attached.family} model must be run to be pruned. Give an input for it: "
-            "attach(model, example)"
-        )
-    dtypes = {x.dtype for x in model.parameters() if x.is_floating_point()}
-    dtype = dtypes.pop() if len(dtypes) == 1 else None  # it may have been cast since
-    return example.with_tensors(lambda x: x.to(device, dtype if x.is_floating_point() else None))
+from attnhead_ext.probing import half_the_digits
 
 
 @contextmanager
@@ -71,11 +57,7 @@ def agree(found: list[Tensor], expected: list[Tensor], rounds_alike: bool = Fals
     """To half the digits of their dtype: shorter sums round in other ways, at every layer."""
     if [x.shape for x in found] != [x.shape for x in expected]:
         return False
-    dtypes = {x.dtype for x in expected}
-    if any(x.is_cuda for x in expected) and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        dtypes.add(torch.float16)  # which has as many digits
-    dtypes = {torch.float32, *(() if rounds_alike else dtypes)}
-    tolerance = max(torch.finfo(x).eps for x in dtypes) ** 0.5
+    tolerance = half_the_digits([torch.zeros(())] if rounds_alike else expected)
     pairs = zip(found, expected, strict=True)
     return all(_is_close(x.cpu().double(), y.cpu().double(), tolerance) for x, y in pairs)
 

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from attnhead_ext import spec
-from attnhead_ext.capture import ATTRIBUTE, BACKEND, HEAD_COUNTS, ModelBlock
+from attnhead_ext.capture import ATTRIBUTE, BACKEND, HEAD_COUNTS
 from attnhead_ext.compat import stored, stored_function, transformers_internals
 from attnhead_ext.nn import keep_heads
+from attnhead_ext.pruning._families import ModelBlock
 
 
 class Slices(NamedTuple):

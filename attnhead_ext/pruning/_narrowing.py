@@ -8,13 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from attnhead_ext import spec
-from attnhead_ext.capture import is_transposed, records
+from attnhead_ext.capture import records
 from attnhead_ext.compat import stored
 from attnhead_ext.nn import keep_heads
-
-
-def is_projection(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or is_transposed(module)
+from attnhead_ext.probing import is_transposed
 
 
 def dims_of(projection: nn.Module, side: str) -> dict[str, int]:

@@ -10,15 +10,16 @@ from torch import nn
 from attnhead_ext.capture import (
     ATTRIBUTE,
     BackendLayer,
-    ModelBlock,
     Site,
     TransformersModels,
-    can_be_cut,
+    is_data_parallel,
+    is_sharded,
     records,
 )
 from attnhead_ext.compat import transformers_internals
 from attnhead_ext.nn import as_ours, mark_as_in_use, plain_parameter, require_prunable
 from attnhead_ext.pruning._cutting import cut, slices_of
+from attnhead_ext.pruning._families import ModelBlock, can_be_cut
 from attnhead_ext.pruning._narrowing import dims_of, narrow
 
 
@@ -27,6 +28,19 @@ class PrunePlan(NamedTuple):
 
     heads: Mapping[int, tuple[int, ...]]  # by layer: the numbers of those that stay
     features: Mapping[tuple[str, str], Sequence[int]]  # the same by a projection's path and side
+
+
+def require_in_one_place(model: nn.Module) -> None:
+    """Whatever has spread the weights keeps its own account of them, which pruning would break."""
+    if transformers_internals.is_offloaded(model):
+        cause = "some of its weights are offloaded"
+    elif is_sharded(model):
+        cause = "its weights are sharded"
+    elif is_data_parallel(model):
+        cause = "DistributedDataParallel has wrapped it"
+    else:
+        return
+    raise NotImplementedError(f"this model cannot be pruned, since {cause}. Prune it before that")
 
 
 class Pruner:
@@ -48,7 +62,7 @@ class Pruner:
 
     def block(self, site: Site) -> ModelBlock:
         assert isinstance(site.layer, BackendLayer)
-        return ModelBlock(*self._to_cut[site.module], site.layer, "prune")
+        return ModelBlock(*self._to_cut[site.module], site.layer)
 
     def name_of_record(self, site: Site) -> str:
         own = [x for x in self._sites if x.module is site.module]
@@ -56,6 +70,8 @@ class Pruner:
 
     def check(self, plan: PrunePlan) -> None:
         """Refuses whatever can be known not to work without running the model."""
+        if plan.heads:
+            require_in_one_place(self._model)
         for path, side in plan.features:
             for name in dims_of(projection := self._model.get_submodule(path), side):
                 plain_parameter(projection, name)

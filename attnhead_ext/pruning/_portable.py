@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from attnhead_ext import spec
 from attnhead_ext.capture import Attachment, built_kv_heads, records
+from attnhead_ext.probing import example_for, is_projection
 from attnhead_ext.pruning import _checking as checking
 from attnhead_ext.pruning._cutting import slices_of
-from attnhead_ext.pruning._narrowing import dims_of, is_projection
+from attnhead_ext.pruning._narrowing import dims_of
 from attnhead_ext.pruning._plan import Pruner
 
 State = dict[str, Tensor]
@@ -60,7 +61,7 @@ def _smaller(attached: Attachment, state: State) -> Any:
     if any(x.shape != state[name].shape for name, x in wanted.items()):
         return None
     # The shapes fit, but the code may take a scale or a bias from the number of heads.
-    plain, example = _built(model, config, state), checking.example_for(attached)
+    plain, example = _built(model, config, state), example_for(attached)
     found = checking.results_of(plain, example.with_tensors(Tensor.cpu))
     return plain if checking.agree(found, checking.results_of(model, example)) else None
 

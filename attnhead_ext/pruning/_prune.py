@@ -10,11 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from attnhead_ext.capture import Attachment, Names, by_layer, in_this_thread, is_users, records
-from attnhead_ext.probing import Intervention, Session
+from attnhead_ext.probing import (
+    Intervention,
+    Session,
+    Use,
+    example_for,
+    find_projections,
+    is_projection,
+)
 from attnhead_ext.pruning import _checking as checking
-from attnhead_ext.pruning._narrowing import features_of, is_projection
-from attnhead_ext.pruning._plan import PrunePlan, Pruner
-from attnhead_ext.pruning._projections import Use, find_projections
+from attnhead_ext.pruning._narrowing import features_of
+from attnhead_ext.pruning._plan import PrunePlan, Pruner, require_in_one_place
 
 Places = Mapping[int, list[int]]  # by layer, of the heads that go, among those that it has
 Losses = dict[tuple[nn.Module, str], Tensor]  # by projection and side, whether each feature goes
@@ -23,13 +29,15 @@ Losses = dict[tuple[nn.Module, str], Tensor]  # by projection and side, whether 
 def prune(attached: Attachment, names: Names) -> None:
     attached.require_idle("prune")
     attached.require_same_layers()
-    chosen, pruner = by_layer(attached.layers, names), Pruner(attached.model, attached.sites)
-    unknown = [index for index in chosen if pruner.needs_projections(attached.sites[index])]
+    require_in_one_place(attached.model)
+    chosen, sites = by_layer(attached.layers, names), attached.numbered_sites
+    pruner = Pruner(attached.model, sites)
+    unknown = [index for index in chosen if pruner.needs_projections(sites[index])]
     if not unknown:
         with pruner.applying(_plan(attached, chosen, {})):
             return
 
-    model, example = attached.model, checking.example_for(attached)
+    model, example = attached.model, example_for(attached)
     with checking.same_random_numbers(model):
         uses = find_projections(attached, example)
     for index in unknown:
@@ -91,7 +99,8 @@ def _plan(attached: Attachment, chosen: Places, losses: Losses) -> PrunePlan:
 
 
 def _require_own_features(attached: Attachment, index: int, uses: list[Use]) -> None:
-    where = f"layer {index} of this {attached.family} model, {attached.sites[index].path!r},"
+    path = attached.numbered_sites[index].path
+    where = f"layer {index} of this {attached.family} model, {path!r},"
     for site, what in (("q", "its queries come from"), ("out", "its outputs go to")):
         own = [x.features for x in uses if (x.layer, x.site) == (index, site) and x.features.any()]
         if not own:

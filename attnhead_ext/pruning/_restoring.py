@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from attnhead_ext.capture import Attachment, BackendLayer, Site, StatingMethod, records
 from attnhead_ext.compat import stored, torch_internals, transformers_internals
 from attnhead_ext.nn import KEPT_HEADS
-from attnhead_ext.pruning._narrowing import features_of, is_projection
+from attnhead_ext.probing import is_projection
+from attnhead_ext.pruning._narrowing import features_of
 from attnhead_ext.pruning._plan import PrunePlan, Pruner
 
 

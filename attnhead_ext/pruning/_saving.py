@@ -24,8 +24,15 @@ def kept_heads(layers: Sequence[Layer]) -> list[list[int] | None]:
 
 def save(attached: Attachment, folder: Folder, tokenizer: Any, portable: bool) -> None:
     spec.require_flag("portable", portable)
-    attached.transformers_layers("save")
-    model = attached.model
+    attached.require_transformers("save")
+    attached.require_same_layers()
+    model, layers = attached.model, [*attached.models.layers.values()]
+    for site in attached.sites:
+        if site.layer.is_pruned and site.layer not in layers:
+            raise NotImplementedError(
+                f"{site.path} attends without transformers' back end, so load could not prune it "
+                "again. Save the state_dict instead"
+            )
     _require_loadable(model)
     with filling(Path(folder)) as draft:
         if portable:
@@ -33,7 +40,7 @@ def save(attached: Attachment, folder: Folder, tokenizer: Any, portable: bool) -
         else:
             model.save_pretrained(draft, variant=VARIANT)
             facts = {"format": FORMAT, "class": type(model).__name__}
-            manifest = json.dumps(facts | {"kept_heads": kept_heads(attached.layers)})
+            manifest = json.dumps(facts | {"kept_heads": kept_heads(layers)})
             (draft / MANIFEST).write_text(manifest + "\n", encoding="utf-8")
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)

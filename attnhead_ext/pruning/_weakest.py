@@ -39,7 +39,9 @@ def _rounded_down(share: float, count: int) -> int:
 def _evenly(attached: Attachment, scores: list[Scores], share: float) -> dict[int, set[int]]:
     """Layers of the same shape are left with the same number of groups, all of one size."""
     by_shape: dict[tuple[int, ...], dict[int, list[Scores]]] = {}
-    for at, (own, site) in enumerate(zip(scores, attached.sites, strict=True)):
+    for at, (own, site) in enumerate(zip(scores, attached.numbered_sites, strict=True)):
+        if not site.layer.built:
+            continue
         size = site.layer.built // built_kv_heads(site.module, site.layer)
         kv_heads, _ = spec.kv_heads_left(site.layer.heads, size)
         groups = [{x: own[x] for x in own if x // size == kv_head} for kv_head in kv_heads]

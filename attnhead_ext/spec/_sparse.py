@@ -17,7 +17,7 @@ HIDDEN, SHOWN = 0, 1  # the first two rows of the bits, which all such cells sha
 @stored
 @dataclass(frozen=True, eq=False, repr=False)
 class SparseMask:
-    """Made by `sparse_mask`. It stands for a boolean [batch, heads, queries, keys]."""
+    """Made by `sparse_mask` or `index_mask`. It is a boolean [batch, heads, queries, keys]."""
 
     shape: tuple[int, int, int, int]
     _cells: Tensor  # int32 [batch or 1, heads or 1, query cells, key cells]: rows of `_bits`

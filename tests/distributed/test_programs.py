@@ -36,6 +36,12 @@ def test_several_ranks_give_the_result_of_one(ranks):
 
 
 @pytest.mark.slow
+def test_tools_on_two_ranks_give_the_results_of_one(tmp_path):
+    checks = (ROOT / "tests/support/model_ranks.py").read_text().count("\ndef check_")
+    assert run("tests/support/model_ranks.py", 2, [tmp_path]).count("passed") == 2 * checks > 0
+
+
+@pytest.mark.slow
 def test_the_distributed_example():
     errors = re.findall(r"largest difference (\S+)", run("examples/distributed.py", 2))
     assert len(errors) == 2

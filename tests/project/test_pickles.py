@@ -46,7 +46,7 @@ FORMAT_3 = {
     "site": "layer module path",
     "sparse mask": "_bits _cells _left_out shape",
     "stats with key_max": "key_max",
-    "step": "activations keys patterns queries stats",
+    "step": "activations added_keys keys patterns queries stats",
     "token span": "doubt first real",
     "token use": "dim inputs positions vocabulary",
     "totals": "largest queries total",

@@ -40,7 +40,7 @@ class FunctionArguments:
 
     def __init__(self, problem: Problem, keys: AboutKeys) -> None:
         self._given, self._keys, self.device = problem, keys, problem.q.device
-        self._is_packed = problem.query_spans is not None
+        self._is_packed, self.added_keys = problem.query_spans is not None, keys.added
 
     @property
     def heads(self) -> int:

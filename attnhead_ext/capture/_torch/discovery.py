@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from attnhead_ext.capture._layer import Layer
 from attnhead_ext.capture._layout import Kind
 from attnhead_ext.capture._runs import in_this_thread
+from attnhead_ext.capture._shards import differs_between_ranks, meshes_of
 from attnhead_ext.capture._torch.arguments import FunctionArguments, hides_later_keys
 from attnhead_ext.capture._torch.redirection import OnOurKernels, uncompiled
 from attnhead_ext.compat import stored, torch_internals
@@ -127,7 +128,9 @@ class _Tracer(TorchFunctionMode, Observer):
         q, k, v = (self._origin(x).sources for x in problem[:3])
         kind = self._kind(problem, keys, q, k)
         if place == len(layers):
-            layers.append(Layer(kind, heads, (*range(heads),)))
+            mesh = self._ranks_that_share(problem.q)
+            heads *= 1 if mesh is None else mesh.size()
+            layers.append(Layer(kind, heads, (*range(heads),), mesh=mesh))
         layers[place].kinds_by_depth += (kind,)
         layers[place].shares_queries = bool(self._last_self_attention & q & ~k)
         if kind != "cross":
@@ -155,6 +158,13 @@ class _Tracer(TorchFunctionMode, Observer):
         dim = 0 if flipped & self._shapes and not shapes & self._shapes else 1
         use = TokenUse(given, min(map(len, tables)), self._positions, dim)
         return Discovery(self._layers, use, tables)
+
+    def _ranks_that_share(self, q: Tensor) -> Any:
+        """Split weights may still give every rank all heads, and then all have the same q."""
+        with_weights = (x for x in reversed(self._running) if any(True for _ in x.parameters()))
+        mesh = next(meshes_of(next(with_weights, self._running[-1])), None)
+        is_local = mesh is not None and not hasattr(q, "device_mesh")
+        return mesh if is_local and differs_between_ranks(q, mesh) else None
 
     def _kind(self, problem: Problem, keys: AboutKeys, q: int, k: int) -> Kind:
         """`q` and `k` are their sources."""

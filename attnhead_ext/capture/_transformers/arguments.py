@@ -1,7 +1,7 @@
 """One call of a transformers attention layer, as a Problem and what it states about its tokens."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,9 +11,11 @@ from attnhead_ext import autograd, kernels, spec
 from attnhead_ext.capture import _padding
 from attnhead_ext.capture._layer import Layer
 from attnhead_ext.capture._padding import RealTokens
+from attnhead_ext.capture._transformers import indexers
 from attnhead_ext.capture._transformers.mask import Mask, Visible
+from attnhead_ext.capture._transformers.untold import Untold
 from attnhead_ext.functional import checked_inputs
-from attnhead_ext.spec import Problem
+from attnhead_ext.spec import Problem, SparseMask
 
 # Models hand these down with the rest of their arguments, and they are not for attention.
 _NOT_FOR_ATTENTION = frozenset(
@@ -44,6 +46,7 @@ class BackendArguments:
     kv_of_head: list[int] | None  # where pruning has left groups of different sizes
     # Dropout's, drawn once. A hook that drew more would leave a checkpoint's two runs out of step.
     seeds: Tensor | None
+    chosen: Tensor | SparseMask | None = field(default=None, init=False)
 
     def problem(self, may_pack: bool = True) -> Problem:
         return spec.with_even_groups(self.problem_in_place(may_pack))
@@ -54,7 +57,8 @@ class BackendArguments:
         mask, spans = visible.mask, (None, None)
         if self.bias is not None:
             mask = spec.both_masks(mask, self.bias)
-        if visible.offsets is not None and may_pack and mask is None and self._packs():
+        has_only_offsets = mask is None and visible.indices is None
+        if visible.offsets is not None and has_only_offsets and may_pack and self._packs():
             q, k, v = (x.transpose(0, 1).flatten(1, 2) for x in (q, k, v))
             spans = spec.checked_spans(*visible.offsets, q)  # type: ignore[assignment]
         elif visible.offsets is not None:
@@ -64,7 +68,7 @@ class BackendArguments:
             q,
             k,
             v,
-            mask,
+            mask if visible.indices is None else self._only_at_indices(visible.indices, mask),
             causal=visible.causal,
             scale=self.scale,
             dropout_p=self.dropout_p if self.seeds is None else 0.0,
@@ -82,6 +86,16 @@ class BackendArguments:
             problem = problem._replace(dropout_p=self.dropout_p, seeds=self.seeds)
         return problem
 
+    def with_only_chosen_keys(self) -> "BackendArguments":
+        """In decoding. The output is the same, but the keys are no longer at their positions."""
+        visible, indices = self.visible, self.visible.indices
+        if indices is None or indices.shape[1:3] != (1, 1) or indices.shape[3] >= self.k.shape[2]:
+            return self
+        if visible.window or visible.offsets or self.bias is not None or self.dropout_p:
+            return self
+        k, v, visible = indexers.chosen_keys(visible, self.k, self.v)
+        return replace(self, k=k, v=v, visible=visible)
+
     def with_only_heads(self, heads: Sequence[int]) -> "BackendArguments":
         count = self.q.shape[1]
         kv_heads, kv_of_head = spec.kv_heads_left(heads, count // self.k.shape[1])
@@ -95,7 +109,9 @@ class BackendArguments:
             q=own(self.q, 2),
             k=spec.select(self.k, 1, kv_heads),
             v=spec.select(self.v, 1, kv_heads),
-            visible=replace(self.visible, mask=own(self.visible.mask, 2)),
+            visible=replace(
+                self.visible, mask=own(self.visible.mask, 2), indices=own(self.visible.indices, 2)
+            ),
             sinks=own(self.sinks, 0),
             bias=own(self.bias, 2),
             kv_of_head=kv_of_head,
@@ -131,10 +147,16 @@ class BackendArguments:
     def first_key(self) -> int:
         return self.visible.first_key
 
+    @property
+    def added_keys(self) -> int:
+        return self.visible.added_keys
+
     def used_keys(self) -> int:
         return self.k.shape[-2] if self.visible.kv_lengths is None else int(self.visible.kv_lengths)
 
     def first_query(self) -> int | Tensor:
+        if self.visible.first_query is not None:
+            return self.visible.first_query
         if (used := self.visible.kv_lengths) is None:
             return self.k.shape[-2] - self.q.shape[-2]
         last = int(used) if autograd.is_free_to_read(used) else used.reshape(())
@@ -146,10 +168,18 @@ class BackendArguments:
             return RealTokens(_padding.own_columns(visible.real_keys, first, count)[:, 0, 0])
         if visible.states_padding or visible.mask is None:
             return RealTokens(self.q.new_ones(1, count, dtype=torch.bool))
+        if visible.indices is not None:
+            return RealTokens(self.q.new_ones(1, count, dtype=torch.bool), doubt=True)
         return _padding.read_dense(visible.mask, first, count)
 
     def sequence_starts(self) -> Tensor | None:
-        return None if self.visible.offsets is None else self.visible.offsets[0][:-1]
+        offsets = None if self.visible.are_windows else self.visible.offsets
+        return None if offsets is None else offsets[0][:-1]
+
+    def _only_at_indices(self, indices: Tensor, mask: Tensor | None) -> Tensor | SparseMask:
+        if self.chosen is None:  # hooks ask for the problem again and again
+            self.chosen = indexers.only_at(indices, mask, self.k.shape[-2])
+        return self.chosen
 
     def _packs(self) -> bool:
         """Whether packed sequences go to the kernels as offsets. A mask is the other way."""
@@ -234,6 +264,10 @@ def checked(
     position_bias: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
+    sinks: Tensor | None = None,  # one for each query, [batch, heads, queries, 1]
+    indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    attnhead_untold: Untold | None = None,
     **others: Any,
 ) -> BackendArguments:
     for name, given in others.items():
@@ -268,6 +302,31 @@ def checked(
                 "cu_seq_lens_q and cu_seq_lens_k go together, and with no static cache"
             )
         visible = replace(visible, offsets=(cu_seq_lens_q, cu_seq_lens_k))
+    keys = cached_keys + k.shape[-2]
+    if attnhead_untold is not None:
+        visible = _with_untold(visible, attnhead_untold, keys)
+    if indices is not None:
+        visible = indexers.with_indices(visible, indices, q, keys)
+    elif block_indices is not None:
+        visible = indexers.with_blocks(visible, block_indices, module, q, keys)
+    if sinks is not None:
+        if s_aux is not None or softcap or sinks.ndim != 4:
+            raise NotImplementedError(f"{type(module).__name__} passed sinks of an unknown kind")
+        # The same weights come of scores less their query's sink, beside a sink of 0.
+        position_bias = -sinks if position_bias is None else position_bias - sinks
+        s_aux = sinks.new_zeros(q.shape[1])
     return BackendArguments(
         q, k, v, visible, scaling, dropout, softcap or None, s_aux, position_bias, kv_of_head, None
     )
+
+
+def _with_untold(visible: Visible, untold: Untold, keys: int) -> Visible:
+    untold.has_arrived = True
+    if untold.windows is not None and len(untold.windows) > 2:
+        visible = replace(visible, offsets=(untold.windows, untold.windows), are_windows=True)
+    if untold.counts is not None:
+        visible = indexers.with_counts(visible, untold.counts, keys)
+    if untold.held is not None:
+        held = torch.nn.functional.pad(untold.held, (0, keys - untold.held.shape[1]), value=True)
+        visible = replace(visible, mask=spec.both_masks(visible.mask, held[:, None, None]))
+    return visible

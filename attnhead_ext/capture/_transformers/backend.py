@@ -137,7 +137,8 @@ def _run(call: BackendArguments, shows_patterns: bool) -> tuple[Tensor, Tensor |
     if shows_patterns:
         out, patterns = autograd.attend_densely(call.problem(may_pack=False))
         return out.transpose(1, 2).contiguous(), patterns
-    out, _ = autograd.attend(autograd.with_usable_groups(call.problem_in_place()), needs_lse=False)
+    problem = call.with_only_chosen_keys().problem_in_place()
+    out, _ = autograd.attend(autograd.with_usable_groups(problem), needs_lse=False)
     if out.ndim == 3:
         return out.transpose(0, 1).unflatten(0, (len(call.q), call.q.shape[2])), None
     return out.transpose(1, 2), None

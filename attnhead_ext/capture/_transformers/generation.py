@@ -18,8 +18,16 @@ class OwnCache:
     def require_continued_by(self, generation: Generation) -> None:
         raise NotImplementedError
 
-    def expect(self, ids: Tensor) -> None:
-        """The tokens whose keys it is about to get."""
+    def options_for(self, generation: Generation, options: dict[str, Any]) -> dict[str, Any]:
+        """Those that `generate` is to get in the place of these."""
+        raise NotImplementedError
+
+    def expect(self, module: nn.Module, ids: Tensor) -> None:
+        """The tokens whose keys it is about to get, from this module or one inside it."""
+        raise NotImplementedError
+
+    def held_latents(self, layer: int) -> Tensor | None:
+        """bool [batch, tokens seen], if that layer has dropped some. The caller must hide those."""
         raise NotImplementedError
 
 
@@ -32,8 +40,8 @@ def tell_own_cache(module: nn.Module, given: tuple[Any, ...], options: dict[str,
     ids = options.get("input_ids", given[0] if given else None)
     if not (isinstance(ids, Tensor) and ids.ndim == 2):
         return
-    if (cache := _own_cache_among(options)) is not None:
-        cache.expect(ids)
+    if (cache := own_cache_among(options)) is not None:
+        cache.expect(module, ids)
     elif not is_dynamo_compiling() and (generation := this_thread.generation) is not None:
         is_its_step = generation.model is module and generation.caller == this_thread.caller
         if is_its_step and generation.own_cache is not None:
@@ -43,7 +51,7 @@ def tell_own_cache(module: nn.Module, given: tuple[Any, ...], options: dict[str,
             )
 
 
-def _own_cache_among(named: dict[str, Any]) -> OwnCache | None:
+def own_cache_among(named: dict[str, Any]) -> OwnCache | None:
     for value in named.values():
         if isinstance(value, OwnCache):
             return value
@@ -57,8 +65,9 @@ class StatingGenerate(StatingMethod):
         generate = self.__wrapped__
         named = inspect.signature(generate).bind_partial(*arguments).arguments | options
         generation = self._generation(named)
-        if (cache := _own_cache_among(named)) is not None:
+        if (cache := own_cache_among(named)) is not None:
             cache.require_continued_by(generation)
+            options = cache.options_for(generation, options)
         outer, this_thread.generation = this_thread.generation, generation
         try:
             return generate(*arguments, **options)
@@ -93,5 +102,5 @@ class StatingGenerate(StatingMethod):
             rows=rows,
             ids=tokens if tokens is not None and tokens.ndim == 2 else None,
             real=real,
-            own_cache=None if is_guided else _own_cache_among(named),
+            own_cache=None if is_guided else own_cache_among(named),
         )

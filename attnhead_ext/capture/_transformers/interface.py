@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -31,13 +31,6 @@ def could_be_on_hub(name: str) -> bool:
 def name_of_cache_argument(model: Any) -> str:
     """transformers has renamed it."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-
-
-def new_dense_cache() -> Any:
-    """transformers' own. With no configuration, even sliding layers keep every token."""
-    from transformers import DynamicCache
-
-    return DynamicCache()
 
 
 class TransformersInterface(Interface):
@@ -107,11 +100,37 @@ class TransformersInterface(Interface):
     def logits(self, outputs: Any) -> Any:
         return outputs.get("logits") if isinstance(outputs, Mapping) else None
 
+    def has_pictures_in_text(self, arguments: Arguments) -> bool:
+        names = [name for name, x in arguments.named.items() if x is not None]
+        return "input_ids" in names and any(name.startswith("pixel_values") for name in names)
+
     def made_up_example(self) -> Arguments:
-        return Arguments((), _random_inputs(self.model))
+        return _WithTowers((), _random_inputs(self.model))
 
     def freezable_parameters(self) -> list[nn.Parameter]:
         return list(self.model.parameters()) if is_transformers_model(self.model) else []
+
+
+class _WithTowers(Arguments):
+    """Each family has its own way to put a picture into a text, so its tower runs by itself."""
+
+    def given_to(self, model: Any) -> Any:
+        has_no_picture = "pixel_values" not in self.named
+        vision = getattr(model.config, "vision_config", None) if has_no_picture else None
+        parts = (x for x in model.modules() if is_transformers_model(x))
+        tower: Any = next((x for x in parts if type(x.config) is type(vision)), None)
+        if tower is not None and (inputs := _random_inputs(tower)):
+            weight = next(tower.parameters())
+            tower(
+                **{
+                    x: y.to(weight if y.is_floating_point() else weight.device)
+                    for x, y in inputs.items()
+                }
+            )
+        return super().given_to(model)
+
+    def with_tensors(self, change: Callable[[Tensor], Tensor]) -> Arguments:
+        return _WithTowers(*super().with_tensors(change))
 
 
 def _has_cache(arguments: Arguments) -> bool:
@@ -120,7 +139,15 @@ def _has_cache(arguments: Arguments) -> bool:
 
 def _random_inputs(model: Any) -> dict[str, Tensor]:
     config, generator = model.config, torch.Generator().manual_seed(0)
-    takes = {model.main_input_name, *inspect.signature(model.forward).parameters}
+    takes = {*inspect.signature(model.forward).parameters}
+    sizes = ("spatial_merge_size", "in_channels", "temporal_patch_size", "patch_size")
+    # A tower that takes its patches in a row, as Qwen-VL's does.
+    if {"hidden_states", "grid_thw"} <= takes and all(hasattr(config, x) for x in sizes):
+        side = 2 * config.spatial_merge_size
+        size = config.in_channels * config.temporal_patch_size * config.patch_size**2
+        patches = torch.randn(side * side, size, generator=generator)
+        return {"hidden_states": patches, "grid_thw": torch.tensor([[1, side, side]])}
+    takes.add(model.main_input_name)
     inputs = {}
     vocabulary = getattr(config.get_text_config(), "vocab_size", 0)
     for name in takes & {"input_ids", "decoder_input_ids"} if vocabulary else ():
@@ -136,4 +163,5 @@ def _random_inputs(model: Any) -> dict[str, Tensor]:
     if hasattr(config, "conv_kernel"):
         shapes["input_values"] = (1, _AUDIO_SAMPLES)
     inputs |= {x: torch.randn(shapes[x], generator=generator) for x in shapes if x in takes}
-    return inputs if model.main_input_name in inputs else {}
+    is_tower = not vocabulary and "pixel_values" in inputs
+    return inputs if is_tower or model.main_input_name in inputs else {}

@@ -27,6 +27,11 @@ class Visible:
     # With `states_padding`: the model's own attention_mask as [batch, 1, 1, keys], if it has one.
     real_keys: Tensor | None = None
     states_padding: bool = False
+    indices: Tensor | None = None  # [batch, heads or 1, queries, count]: all that an indexer chose
+    are_windows: bool = False  # the offsets are of parts of pictures, and not of examples
+    # Keys after the tokens' own, such as summaries of earlier ones, and then the first query's key.
+    added_keys: int = 0
+    first_query: int | Tensor | None = None
 
     def to(self, device: torch.device) -> "Visible":
         return replace(self, **torch_internals.map_only(Tensor, lambda x: x.to(device), vars(self)))
@@ -39,7 +44,7 @@ class Mask(Tensor):
     """
 
     visible: Visible
-    dense: Callable[[], Tensor]  # boolean
+    dense: Callable[[], Tensor]  # boolean, unless the model has added to it
     keys: int  # its last size, which is slow to ask a subclass for
 
     @classmethod
@@ -61,6 +66,10 @@ class Mask(Tensor):
                     like = func(mask.new_empty(()), *args[1:], **kwargs)
                     if like.is_floating_point():
                         return standing_for(mask.visible, mask.dense, mask.shape, like)
+            if name == "__getitem__" and (rows := _last_rows(mask, args[1])) is not None:
+                return rows
+        if name == "cat" and (extended := _with_added_keys(*args, **kwargs)) is not None:
+            return extended
         args, kwargs = torch_internals.map_only(Mask, _built, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -72,8 +81,47 @@ def standing_for(visible: Visible, dense: Any, shape: tuple[int, ...], like: Ten
     return mask
 
 
+def _last_rows(mask: Mask, index: Any) -> Mask | None:
+    """If the index only leaves out early queries. The others still sit at the last keys."""
+    if not isinstance(index, tuple) or len(index) != 4 or any(type(x) is not slice for x in index):
+        return None
+    (batch, heads, queries, keys), visible = mask.shape, mask.visible
+    rows = range(*index[2].indices(queries))
+    is_plain = visible.mask is visible.real_keys and visible.offsets is None
+    if not is_plain or any(index[at] != slice(None) for at in (0, 1, 3)):
+        return None
+    if (rows.stop, rows.step) != (queries, 1):
+        return None
+    shape, like = (
+        (batch, heads, len(rows), keys),
+        torch.empty((), dtype=mask.dtype, device=mask.device),
+    )
+    return standing_for(visible, lambda: mask.dense()[index], shape, like)
+
+
+def _with_added_keys(tensors: Any, dim: int = 0, **others: Any) -> Mask | None:
+    """If the model puts columns of its own after a mask's. The tokens keep their places."""
+    if others or dim not in (-1, 3) or [*map(type, tensors)] != [Mask, Tensor]:
+        return None
+    mask, added = tensors
+    both, visible = torch.cat([_built(mask), added], 3), mask.visible
+    used = mask.keys if visible.kv_lengths is None else visible.kv_lengths.reshape(())
+    extended: Mask = both.as_subclass(Mask)
+    extended.visible = Visible(
+        mask=both,
+        first_key=visible.first_key,
+        real_keys=visible.real_keys,
+        states_padding=visible.states_padding,
+        added_keys=visible.added_keys + added.shape[3],
+        first_query=used - mask.shape[2] if visible.first_query is None else visible.first_query,
+    )
+    extended.dense, extended.keys = lambda: both, both.shape[3]
+    return extended
+
+
 def _built(mask: Mask) -> Tensor:
-    return additive(mask.dense(), like=mask)
+    dense = mask.dense()
+    return additive(dense, like=mask) if dense.dtype == torch.bool else dense
 
 
 def additive(visible: Tensor, like: Tensor) -> Tensor:

@@ -68,6 +68,16 @@ class TransformersModels:
             transformers_internals.backend_of(config) == BACKEND for config, _ in self._configs
         )
 
+    def keep_all_tokens(self, module: Any, options: dict[str, Any]) -> None:
+        """As a module starts. Told that only the last logits count, Gemma 4's last layers would
+        skip the other tokens. The model around it takes the last ones in any case."""
+        if (
+            type(options.get("logits_to_keep")) is int
+            and module in self.parts
+            and not module.can_generate()
+        ):
+            options["logits_to_keep"] = 0
+
     def require_attended(self, module: nn.Module, run: Run, layers: list[Layer]) -> None:
         """As a module ends. A checkpoint's recomputation counts no calls."""
         if not self.unproved or is_dynamo_compiling() or module not in self.unproved:

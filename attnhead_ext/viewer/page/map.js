@@ -9,13 +9,13 @@ export class HeadMap {
   constructor(data, change) {
     const map = byId("map");
     const columns = Math.max(...data.layers.map((layer) => layer.built));
-    const hasKinds = new Set(data.layers.map((layer) => layer.kind)).size > 1;
+    const hasKinds = new Set(data.layers.map((layer) => layer.kind).filter(Boolean)).size > 1;
     map.replaceChildren();
     map.style.gridTemplateColumns = `max-content repeat(${columns}, minmax(18px, 24px))`;
     add(map, "div", "layer", "layer");
     for (let head = 0; head < columns; head++) add(map, "div", head);
     for (const [index, layer] of data.layers.entries()) {
-      add(map, "div", hasKinds ? `${layer.kind} ${index}` : index, "layer");
+      add(map, "div", hasKinds && layer.kind ? `${layer.kind} ${index}` : index, "layer");
       for (let head = 0; head < columns; head++) {
         const [name, cell] = [`${index}.${head}`, add(map, "div")];
         if (layer.sides && layer.heads.includes(head)) {

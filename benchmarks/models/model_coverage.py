@@ -1,0 +1,184 @@
+"""Tries each tool on a tiny model of every causal language model in transformers.
+
+Results are compared with the model's own eager attention, and sorted into right, refused and wrong.
+"""
+
+import argparse
+import copy
+import sys
+import traceback
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.table import Table
+from torch import Tensor
+
+import attnhead_ext as ah
+import tiny_models
+from plain_hooks import Eager
+
+RIGHT, REFUSED, WRONG, CRASHED = VERDICTS = ("right", "refused", "wrong", "crashed")
+TOKEN, NEW_TOKENS = 7, 4
+
+
+def assert_near(found: Tensor, expected: Tensor, least: float = 0) -> None:
+    size = max(float(expected.abs().max()), least)
+    torch.testing.assert_close(found.float(), expected.float(), rtol=0, atol=2e-3 * size)
+
+
+def metric(outputs: Any, _: object = None) -> Tensor:
+    return outputs.logits[:, -1].log_softmax(-1)[:, TOKEN]  # type: ignore[no-any-return]
+
+
+class Trial:
+    """Each public method tries one tool, and raises an AssertionError if it is wrong."""
+
+    def __init__(self, model: Any, inputs: dict[str, Any], source: dict[str, Any]) -> None:
+        self._eager, self._model = Eager(model), copy.deepcopy(model)
+        self._inputs, self._source, self._real = inputs, source, inputs["attention_mask"].bool()
+        self._logits = self._eager.run(inputs).logits
+        self._outs, self._patterns = self._eager.outs, self._eager.patterns
+        self.uses_back_ends = bool(self._outs)
+
+    @property
+    def _heads(self) -> ah.Heads:
+        return ah.attach(self._model)
+
+    def forward(self) -> None:
+        assert set(self._outs) <= set(self._heads.layers)
+        self._assert_logits(self._logits)
+
+    def record(self) -> None:
+        heads = self._heads
+        with heads.record(heads.names, activations=heads.names) as recording:
+            self._model(**self._inputs)
+        for path in self._over_tokens():
+            name, pattern = self._name(path, 1), self._patterns[path][-1][:, 1]
+            assert_near(recording.pattern(name)[self._real], pattern[self._real])
+            assert_near(
+                recording.activation(name)[self._real], self._outs[path][-1][:, :, 1][self._real]
+            )
+            entropy = recording.stats(name).entropy
+            assert entropy is not None
+            assert torch.equal(entropy.isnan(), ~self._real)
+
+    def ablate(self) -> None:
+        with self._heads.ablate([self._name(path, 1) for path in self._outs]):
+            self._assert_logits(self._eager.run(self._inputs, _without_head_1).logits)
+
+    def effects(self) -> None:
+        table = self._heads.effects(self._inputs, self._source, metric)
+        for path in dict.fromkeys([min(self._outs), max(self._outs)]):
+            self._eager.run(self._source)
+            sources = iter(self._eager.outs[path])
+
+            def patched(own: str, x: Tensor, path: str = path, sources: Any = sources) -> Tensor:
+                return x if own != path else x.where(_others(x), next(sources))
+
+            usual = metric(self._eager.run(self._inputs)).mean()
+            expected = metric(self._eager.run(self._inputs, patched)).mean() - usual
+            assert_near(table[self._name(path, 1)], expected, least=0.01)
+
+    def logit_attribution(self) -> None:
+        table, layers = self._heads.logit_attribution(self._inputs, TOKEN), self._heads.layers
+        expected = self._eager.attribution(self._inputs, TOKEN)
+        found = [table[layers.index(path), : len(x)] for path, x in expected.items()]
+        assert_near(torch.cat(found), torch.cat([*expected.values()]))
+
+    def edges(self) -> None:
+        """Only that it gives numbers: the tests compare them on some families."""
+        table = self._heads.edges(self._inputs, self._source, metric)
+        assert torch.tensor(table.effect.tolist()).isfinite().all()
+        assert len(table) or len(self._outs) == 1
+
+    def weights(self) -> None:
+        """The same."""
+        name = self._name([*self._outs][-1], 1)
+        assert all(x(name).norm() > 0 for x in (self._heads.qk_circuit, self._heads.ov_circuit))
+
+    def prune(self) -> None:
+        heads = ah.attach(model := copy.deepcopy(self._model))
+        heads.prune([self._name(path, 1) for path in self._outs])
+        self._assert_logits(self._eager.run(self._inputs, _without_head_1).logits, model)
+
+    def cache(self) -> None:
+        self._assert_generates(self._heads.cache())
+
+    def compress(self) -> None:
+        tokens = self._real.shape
+        context = {name: x[:, :-1] if x.shape == tokens else x for name, x in self._inputs.items()}
+        self._assert_generates(self._heads.compress(context, keep=1))
+
+    def _name(self, path: str, head: int) -> str:
+        return f"{self._heads.layers.index(path)}.{head}"
+
+    def _over_tokens(self) -> list[str]:
+        return [path for path, outs in self._outs.items() if outs[0].shape[:2] == self._real.shape]
+
+    def _assert_logits(self, expected: Tensor, model: Any = None) -> None:
+        assert_near((model or self._model)(**self._inputs).logits[self._real], expected[self._real])
+
+    def _assert_generates(self, cache: Any) -> None:
+        options = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample": False}
+        options |= {"output_logits": True, "return_dict_in_generate": True, **self._inputs}
+        found = self._model.generate(**options, past_key_values=cache, use_cache=True).logits
+        assert_near(torch.stack(found), torch.stack(self._eager.model.generate(**options).logits))
+
+
+def _others(out: Tensor) -> Tensor:
+    return torch.arange(out.shape[2])[:, None] != 1
+
+
+def _without_head_1(_: str, out: Tensor) -> Tensor:
+    return out * _others(out)
+
+
+TOOLS = [name for name, x in vars(Trial).items() if callable(x) and not name.startswith("_")]
+
+
+def outcome(attempt: Callable[[], None]) -> tuple[str, str]:
+    """A verdict, and the error's start. A refusal is an error that our own code raises."""
+    try:
+        attempt()
+    except Exception as error:
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        is_ours = "attnhead_ext" in last.filename and (last.line or "").startswith("raise")
+        verdict = REFUSED if is_ours else WRONG if isinstance(error, AssertionError) else CRASHED
+        return verdict, f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    return RIGHT, ""
+
+
+@torch.no_grad()
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", help="model types; the default is all")
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
+    options, counts = parser.parse_args(), Counter[tuple[str, str]]()
+    warnings.simplefilter("ignore")
+    for kind in options.kinds or tiny_models.kinds():
+        try:
+            trial = Trial(tiny_models.tiny(kind), tiny_models.tokens(), tiny_models.tokens(seed=1))
+        except Exception as error:  # each family refuses in a way of its own
+            print(f"{kind}: not shrunk: {' '.join(repr(error).split())[:150]}", flush=True)
+            continue
+        if not trial.uses_back_ends:
+            print(f"{kind}: uses no attention back end", flush=True)
+            continue
+        for tool in options.tools:
+            verdict, cause = outcome(getattr(trial, tool))
+            counts[tool, verdict] += 1
+            if verdict != RIGHT:
+                print(f"{kind}: {tool} {verdict}: {cause}", flush=True)
+    table = Table("tool", *VERDICTS)
+    for tool in options.tools:
+        table.add_row(tool, *(str(counts[tool, x]) for x in VERDICTS))
+    Console().print(table)
+    return any(verdict in (WRONG, CRASHED) for _, verdict in +counts)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
