@@ -98,6 +98,8 @@ class HeadCache(OwnCache, Cache):
         self._take_notes_of(full)
 
     def expect(self, module: nn.Module, ids: Tensor) -> None:
+        if self._state_moved_at >= 0 and self._state_moved_at == self.get_seq_length():
+            raise _stopped_halfway()
         self._expected = ids
         if self._own() and len(ids) != (batch := self._batch()) > 0:
             require_whole_copies(
@@ -112,6 +114,16 @@ class HeadCache(OwnCache, Cache):
 
     def copy(self) -> "HeadCache":
         """One that goes on by itself from here. The tokens so far are shared, not copied."""
+        states = [at for at, x in self._own().items() if hasattr(x, "conv_states")]
+        if (
+            states
+            and self.is_initialized
+            and not any(self.has_previous_state(x, 0) for x in states)
+        ):
+            raise NotImplementedError(
+                "this model keeps its recurrent states in its modules, and not in a cache, so a "
+                "cache can be neither copied nor compressed"
+            )
         layers = [
             x.copied() if isinstance(x, CacheLayer) else _own_layers.copied(x) for x in self.layers
         ]
@@ -177,6 +189,8 @@ class HeadCache(OwnCache, Cache):
     def _update(self, k: Tensor, v: Tensor, index: int) -> Any:
         layer, sources = self._with_keys(index), self.sources
         if index == sources[0]:
+            if len({self._with_keys(x).get_seq_length() for x in sources}) > 1:
+                raise _stopped_halfway()
             self._note_tokens(k)
             is_shared = self._sources is not None and len(set(sources)) < len(sources)
             self._sharing = SharedKeys([*self.paged.values()], len(sources)) if is_shared else None
@@ -192,7 +206,8 @@ class HeadCache(OwnCache, Cache):
         return super().get_conv_state(layer_idx, *others, **options)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return int(self._with_keys(self.sources[0]).get_seq_length())
+        index = layer_idx if layer_idx in self.sources else self.sources[0]
+        return int(self._with_keys(index).get_seq_length())
 
     def get_max_length(self, layer_idx: int | None = None) -> int:
         return -1
@@ -221,15 +236,9 @@ class HeadCache(OwnCache, Cache):
 
     @torch_internals.not_compiled
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        seen = self.get_seq_length()
-        counts = {self._with_keys(index).get_seq_length() for index in self.sources}
-        if counts != {seen} or self._state_moved_at == seen:
-            raise RuntimeError(
-                "a call stopped halfway, and only some of the cache's layers have its tokens. "
-                "To come back after an error, keep a copy() from before"
-            )
-        layer = self._with_keys(layer_idx) if layer_idx in self.sources else None
-        return (seen + query_length, 0) if layer is None else layer.get_mask_sizes(query_length)
+        index = layer_idx if layer_idx in self.sources else self.sources[0]
+        length, first = self._with_keys(index).get_mask_sizes(query_length)
+        return length, first
 
     def require_continued_by(self, generation: Generation) -> None:
         seen, given, prompt = self.get_seq_length(), generation.given or 0, generation.prompt or 0
@@ -315,6 +324,13 @@ class HeadCache(OwnCache, Cache):
                 layer.select(sequences)
             for other in self._own().values():
                 other.reorder_cache(sent_to(ids.device, sequences))
+
+
+def _stopped_halfway() -> RuntimeError:
+    return RuntimeError(
+        "a call stopped halfway, and only some of the cache's layers have its tokens. To come back "
+        "after an error, keep a copy() from before"
+    )
 
 
 def _shares(layer: Any) -> Tensor:

@@ -234,6 +234,10 @@ class CacheLayer(CacheLayerMixin):
 
     def _start(self, call: BackendArguments, real: Tensor) -> None:
         plan, (batch, kv_heads, _, _) = self.plan, call.k.shape
+        if plan.is_sliding and call.visible.causal and call.model_window is None:
+            raise NotImplementedError(
+                "this model's window is not in its mask, but only in the cache that it makes itself"
+            )
         self.kv_of_head, self.dtype = call.kv_head_of_each(), call.k.dtype
         self.reaches = [window := call.model_window] * kv_heads
         if plan.whole is not None and (window is None or plan.window < window):

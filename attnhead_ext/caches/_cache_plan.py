@@ -23,6 +23,7 @@ class CachePlan(NamedTuple):
     window: int = 0
     keep_first: int = 0
     rotary_share: float = 1  # of K's channels, if rotary positions turn only the first
+    is_sliding: bool = False  # in the cache that the model would make
 
 
 @stored

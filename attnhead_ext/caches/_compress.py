@@ -34,7 +34,11 @@ def compress(
             "only keep them all"
         )
     with preserved(attached.model):
-        return measured_cut(score(tokens), keep, dtype)
+        if tokens.decoder.can_be_cut:
+            return measured_cut(score(tokens), keep, dtype)
+        tokens.read_into(full := tokens.new_cache(dtype))
+    full.recalls = [1.0] * len(tokens.ids)
+    return full
 
 
 @torch.no_grad()

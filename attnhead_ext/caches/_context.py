@@ -1,11 +1,12 @@
 """The tokens that are to be compressed, and running the model on them or after them."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
 from attnhead_ext.caches import _making, _pictures
@@ -58,7 +59,7 @@ class Context:
         if self._shifts is not None:
             shifts = self._shifts.repeat_interleave(len(ids) // len(self._shifts), 0)
             named["position_ids"] = positions + shifts.to(positions)
-        elif not self.real.all() and not self._shifts_positions():
+        elif not (self.real.all() or self._shifts_positions()) and self._takes_positions():
             named["position_ids"] = positions
         return Arguments((), named | {name_of_cache_argument(self._model): cache})
 
@@ -77,17 +78,18 @@ class Context:
         """Returns how much each token surprised the model, or None if it predicts no tokens."""
         hidden: list[Tensor] = []
 
-        def note_outputs(module: Any, _: object, outputs: Any) -> None:
+        def note_outputs(_: object, __: object, outputs: Any) -> None:
             hidden.append(outputs[0])
             if self._shifts_positions():
-                self._shifts = module.rope_deltas if self._others else self.ids[:, :1] * 0
+                shifts = self._model.base_model.rope_deltas
+                self._shifts = shifts if self._others else self.ids[:, :1] * 0
 
         def note_embedded(_: object, __: object, options: dict[str, Any]) -> None:
             self._embedded = options["inputs_embeds"].clone()
 
         arguments = self.arguments(self.ids, self.real, cache)
         with (
-            self._model.base_model.register_forward_hook(in_this_thread(note_outputs)),
+            self.decoder.model.register_forward_hook(in_this_thread(note_outputs)),
             self._before_decoder(note_embedded) if self._others else nullcontext(),
         ):
             observe(self.attached, Arguments((), arguments.named | self._others), None)
@@ -104,12 +106,14 @@ class Context:
         ]
         return pad(torch.cat(parts).view(len(self.ids), -1), (1, 0)).to(self.ids.device)
 
+    def _takes_positions(self) -> bool:
+        return "position_ids" in inspect.signature(self._model.forward).parameters
+
     def _shifts_positions(self) -> bool:
         return hasattr(self._model.base_model, "rope_deltas")
 
     def _before_decoder(self, hook: Callable[..., Any]) -> AbstractContextManager[Any]:
-        decoder: nn.Module = self._model.get_decoder()
-        return decoder.register_forward_pre_hook(in_this_thread(hook), with_kwargs=True)
+        return self.decoder.model.register_forward_pre_hook(in_this_thread(hook), with_kwargs=True)
 
 
 def _tokens_of(attached: Attachment, context: Inputs) -> tuple[Tensor, Tensor, dict[str, Any]]:

@@ -3,8 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
+from torch import nn
+
 from attnhead_ext.caches._cache_plan import CachePlan, KeptTable
 from attnhead_ext.capture import Attachment, Names, by_layer, has_latent_keys
+from attnhead_ext.compat import transformers_internals
 
 
 class Decoder:
@@ -19,15 +22,16 @@ class Decoder:
         served = [
             (at, x) for at, x in enumerate(sites) if x.layer in attached.models.layers.values()
         ]
-        indices = {
-            at: getattr(x.module, "layer_idx", None)
-            for at, x in served
-            if x.layer.kind == "decoder"
+        causal = [(at, x.module) for at, x in served if x.layer.kind == "decoder"]
+        indices: dict[int, Any] = {
+            at: x.layer_idx for at, x in causal if getattr(x, "layer_idx", None) is not None
         }
         if config.is_encoder_decoder or any(x.layer.kind == "cross" for _, x in served):
             self._refuse("has cross-attention")
-        if not indices or None in indices.values() or len({*indices.values()}) < len(indices):
+        if not indices or len({*indices.values()}) < len(indices):
             self._refuse("has no layers of causal self-attention with a place each in its cache")
+        if not transformers_internals.takes_a_dynamic_cache(attached.model):
+            self._refuse("has a kind of cache of its own")
         try:
             self._own: list[Any] = DynamicCache(config=config).layers
         except (KeyError, AttributeError):
@@ -41,6 +45,9 @@ class Decoder:
         if len(self.writers) < len(indices) and any(x.layer.is_pruned for _, x in served):
             self._refuse("is pruned, and its layers share keys")
         modules = {x: sites[number].module for x, number in self.writers.items()}
+        # The innermost model that has them all.
+        parts = attached.models.parts
+        self.model: nn.Module = [x for x in parts if {*modules.values()} <= {*x.modules()}][-1]
         latent = {x for x, module in modules.items() if has_latent_keys(module)}
         # The model works on these layers' keys itself, so they cannot lie in pages.
         self.unpaged = latent | {x for x in with_keys if not _is_plain(self._own[x])}
@@ -55,6 +62,9 @@ class Decoder:
                 raise ValueError(f"whole names a head of layer {number}, which has no cache")
             places.setdefault(self.sources[number], []).extend(own)
         return places
+
+    def is_sliding(self, index: int) -> bool:
+        return bool(self._own[index].is_sliding)
 
     def cache(self, plans: Mapping[int, CachePlan]) -> Any:
         """It takes over the model's own layers, so this makes only one."""

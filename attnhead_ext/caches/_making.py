@@ -46,6 +46,7 @@ def cache(
             window=window,
             keep_first=keep_first,
             rotary_share=rotary.get("partial_rotary_factor") or 1,
+            is_sliding=decoder.is_sliding(index),
         )
         for index, number in decoder.writers.items()
         if index not in decoder.unpaged

@@ -101,6 +101,6 @@ def score(context: Context) -> ScoredContext:
             scored.scores[index][:, kv_head].clamp_(min=key_max[:, head, :tokens])
 
     step = min(context.room, _PIECE)
-    for first in range(0, tokens, step) if decoder.can_be_cut else ():
+    for first in range(0, tokens, step):
         context.read_again(slice(first, first + step), full.copy(), hook)
     return scored

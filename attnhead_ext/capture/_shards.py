@@ -131,7 +131,8 @@ class GatheredArguments:
 
     def __init__(self, own: CallArguments, out: Any, mesh: Any) -> None:
         self._own, self._own_out, self._mesh = own, out, mesh
-        self.problem = cache(self._problem)
+        # Whoever asks first may have switched gradients off.
+        self.problem = cache(torch.set_grad_enabled(torch.is_grad_enabled())(self._problem))
 
     def activations(self) -> Activations:
         return Activations(self, _gathered(self._own_out, self._mesh, 2), {}, {})

@@ -55,7 +55,10 @@ class GainTracer(StreamTracer):
         while node not in known:
             if node is None or not role_of(node) or is_product(node):
                 return Gain(torch.ones(1)) if role_of(node) < Role.HEAD else None
-            node, *others = [own for own, _ in node.next_functions if role_of(own)] or [None]
+            inputs = node.next_functions[
+                node.name().endswith("CopyBackwards") :
+            ]  # its source alone
+            node, *others = [own for own, _ in inputs if role_of(own)] or [None]
             if others:
                 return None
         base = known[node]

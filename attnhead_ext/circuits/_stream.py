@@ -28,6 +28,8 @@ _PRODUCTS = dict.fromkeys(("matmul", "mm", "bmm", "einsum", "tensordot", "groupe
     "baddbmm": 0,
     **dict.fromkeys(("linear", "conv1d", "conv2d"), 2),
 }
+# These take no more than a shape or a dtype from any other tensor.
+_ONE_OPERAND = re.compile(r"__get__|register_hook|to|new_\w+|\w+_(as|like)")
 SCALINGS = ("mul", "multiply", "div", "divide", "truediv")
 _SAME_IN_PLACE = {f"{side}{x}": x for side in "ir" for x in ("add", "sub", "matmul", *SCALINGS)}
 _ROLE, _IS_CUT = "attnhead role", "attnhead cut"  # in the metadata of autograd's nodes
@@ -114,7 +116,7 @@ class StreamTracer(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in ("__get__", "register_hook") or not torch.is_grad_enabled():
+        if _ONE_OPERAND.fullmatch(name) or not torch.is_grad_enabled():
             return func(*args, **kwargs)
         if name in _NORMS and self.follows_norm_of(args[0] if args else kwargs["input"]):
             with self:
@@ -131,6 +133,9 @@ class StreamTracer(TorchFunctionMode):
         roles = [role_of(x.grad_fn) for x in tensors]
         if (role := max(roles, default=Role.CONSTANT)) < Role.HEAD:
             return func(*args, **kwargs)
+        at = place_of_scale(tensors) if name in SCALINGS else None
+        if at is not None and roles[1 - at] is Role.INDIRECT:  # a norm's scale, after the weights
+            return with_role(func(*args, **kwargs), Role.INDIRECT)
         is_reading = name in _PRODUCTS and role is Role.STREAM and Role.INDIRECT not in roles
         if is_reading and roles.count(role) == 1:
             result = func(*args, **kwargs)
@@ -160,17 +165,15 @@ class StreamTracer(TorchFunctionMode):
 
     def _held(self, name: str, tensors: list[Tensor], roles: list[Role]) -> list[Tensor]:
         """The operands, of which only the direct ones are still in the graph."""
-        if name in SCALINGS and self._holds_scales and (at := place_of_scale(tensors)) is not None:
-            roles = [
-                Role.INDIRECT if x == at and roles[1 - at] >= Role.HEAD else roles[x]
-                for x in (0, 1)
-            ]
+        scale = place_of_scale(tensors) if name in SCALINGS and self._holds_scales else None
+        if scale is not None and min(roles) >= Role.HEAD:
+            roles = [Role.INDIRECT if at == scale else x for at, x in enumerate(roles)]
         held = []
         for at, (x, role) in enumerate(zip(tensors, roles, strict=True)):
             if role >= Role.HEAD or not x.is_floating_point():
                 held.append(x)
             elif name in SCALINGS or _PRODUCTS.get(name, at) != at:
-                held.append(x.detach() if role else x)
+                held.append(x.detach())
             else:  # a copy, since FSDP frees a bias once its module has run
                 self.parts.append(x.detach().clone().requires_grad_())
                 held.append(self.parts[-1])

@@ -102,3 +102,7 @@ def is_offloaded(model: Any) -> bool:
     hooks = [getattr(module, "_hf_hook", None) for module in model.modules()]
     hooks += [inner for x in hooks for inner in getattr(x, "hooks", ())]
     return any(getattr(x, "offload", False) for x in hooks)
+
+
+def takes_a_dynamic_cache(model: Any) -> bool:
+    return bool(getattr(model, "_supports_default_dynamic_cache", lambda: True)())

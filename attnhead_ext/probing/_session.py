@@ -23,6 +23,7 @@ from attnhead_ext.capture import (
     hidden,
     interface_of,
     is_heard,
+    is_sharded,
     preserved,
 )
 
@@ -125,6 +126,8 @@ def observe(
     interface = interface_of(attached.model if model is None else model)
     needed, statement = [x.module for x in attached.sites], attached.tracker.statement()
     needed += [statement.model] if statement and callable(statement.padding) else []
+    # FSDP gathers the weights that lie outside the blocks only as the whole model starts.
+    needed += [interface.model] if is_sharded(interface.model) else []
     part, arguments = interface.for_attention_alone(arguments, needed)
     with torch.no_grad(), hidden_runs(attached, *([] if hook is None else [hook])):
         arguments.given_to(part)

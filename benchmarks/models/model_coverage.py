@@ -43,6 +43,7 @@ class Trial:
         self._logits = self._eager.run(inputs).logits
         self._outs, self._patterns = self._eager.outs, self._eager.patterns
         self.uses_back_ends = bool(self._outs)
+        self._generated = _generated(model, inputs) if self.uses_back_ends else torch.empty(0)
 
     @property
     def _heads(self) -> ah.Heads:
@@ -58,7 +59,10 @@ class Trial:
             self._model(**self._inputs)
         for path in self._over_tokens():
             name, pattern = self._name(path, 1), self._patterns[path][-1][:, 1]
-            assert_near(recording.pattern(name)[self._real], pattern[self._real])
+            # Some families' patterns are from before a sink takes its share.
+            rows = (x[self._real] for x in (recording.pattern(name), pattern))
+            found, expected = (x / x.sum(1, keepdim=True) for x in rows)
+            assert_near(found, expected)
             assert_near(
                 recording.activation(name)[self._real], self._outs[path][-1][:, :, 1][self._real]
             )
@@ -123,10 +127,26 @@ class Trial:
         assert_near((model or self._model)(**self._inputs).logits[self._real], expected[self._real])
 
     def _assert_generates(self, cache: Any) -> None:
-        options = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample": False}
-        options |= {"output_logits": True, "return_dict_in_generate": True, **self._inputs}
-        found = self._model.generate(**options, past_key_values=cache, use_cache=True).logits
-        assert_near(torch.stack(found), torch.stack(self._eager.model.generate(**options).logits))
+        found = _generated(self._model, self._inputs, past_key_values=cache, use_cache=True)
+        assert_near(found, self._generated)
+
+
+def _generated(model: Any, inputs: dict[str, Any], **options: Any) -> Tensor:
+    options |= {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample": False}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    return torch.stack(model.generate(**inputs, **options).logits)
+
+
+def trial_of(kind: str) -> Trial:
+    """With padding, unless the model lets that reach real tokens: each back end gives padding
+    outputs of its own."""
+    model, inputs = tiny_models.tiny(kind), tiny_models.tokens()
+    ids, real = inputs["input_ids"], inputs["attention_mask"]
+    first, second = (
+        model(input_ids=x, attention_mask=real).logits[:, -1] for x in (ids, ids.clamp(min=3))
+    )
+    padding = 4 * torch.allclose(first, second, atol=1e-4)
+    return Trial(model, *(tiny_models.tokens(seed, padding=padding) for seed in (0, 1)))
 
 
 def _others(out: Tensor) -> Tensor:
@@ -161,7 +181,7 @@ def main() -> int:
     warnings.simplefilter("ignore")
     for kind in options.kinds or tiny_models.kinds():
         try:
-            trial = Trial(tiny_models.tiny(kind), tiny_models.tokens(), tiny_models.tokens(seed=1))
+            trial = trial_of(kind)
         except Exception as error:  # each family refuses in a way of its own
             print(f"{kind}: not shrunk: {' '.join(repr(error).split())[:150]}", flush=True)
             continue

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 Change = Callable[[str, Tensor], Tensor]  # of a module's path and its [batch, tokens, heads, dim]
 
 _WRITERS = re.compile(
-    r"(att\w*|mixer)\.(o_proj|o_[ab]_proj|out_proj|out|dense|c_proj|wo|output.dense)$"
+    r"(att\w*|mixer|temporal_block)\.(\d\.)?(o_proj|o_[ab]_proj|out_proj|out|dense|c_proj|[wW]o|output.dense|"
+    r"experts.output_linear)(.linear)?$"
 )
 
 
@@ -70,10 +71,15 @@ class Eager:
             bias = 0 if getattr(norm, "bias", None) is None else norm.bias
             return (out - bias) * size / size.detach() + bias  # type: ignore[no-any-return]
 
+        def with_root_held(x: Tensor, exponent: Any) -> Tensor:
+            is_root = isinstance(exponent, float) and abs(exponent) == 0.5
+            return power(x.detach() if is_root else x, exponent)
+
         power, config = torch.pow, self.model.config.get_text_config()
         with ExitStack() as stack:
             for module, path in self._paths.items():
                 has_matrix = any(x.ndim > 1 for x in module.parameters(recurse=False))
+                has_matrix |= "Router" in type(module).__name__  # which may use a child's weight
                 is_norm, in_block = "Norm" in type(module).__name__, re.search(r"\.\d", path)
                 is_leaf = not any(
                     re.search("Attention|Hyper", type(x).__name__) for x in module.modules()
@@ -93,13 +99,16 @@ class Eager:
                     stack.enter_context(module.register_forward_hook(with_scale_held))
             for name in ("rsqrt", "sigmoid", "softmax"):  # norms' scales, and gates
                 stack.enter_context(mock.patch.object(torch, name, _constant(getattr(torch, name))))
-            stack.enter_context(
-                mock.patch("torch.pow", lambda x, n: power(x.detach() if n == -0.5 else x, n))
-            )
-            for name in {"final_logit_softcapping"} & vars(config).keys():
-                stack.enter_context(mock.patch.object(config, name, None))
+            stack.enter_context(mock.patch("torch.pow", with_root_held))
+            stack.enter_context(mock.patch("torch.nn.functional.rms_norm", _rms_norm))
+            stack.enter_context(mock.patch.dict(vars(config), final_logit_softcapping=None))
             yield
 
 
 def _constant(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda *given, **options: function(*given, **options).detach()
+
+
+def _rms_norm(x: Tensor, _: object, weight: Any = None, eps: float | None = None) -> Tensor:
+    x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + (eps or torch.finfo(x.dtype).eps))
+    return x if weight is None else x * weight

@@ -19,9 +19,10 @@ _SIZES = {
     "moe_shared_expert_intermediate_size prefix_dense_intermediate_size",
     LAYERS: "num_hidden_layers n_layer num_layers decoder_layers encoder_layers depth",
     16: "head_dim global_head_dim swa_head_dim v_head_dim swa_v_head_dim kv_channels qk_head_dim "
-    "kv_lora_rank q_lora_rank o_lora_rank swa_kv_lora_rank swa_q_lora_rank index_head_dim index_n_heads "
+    "kv_lora_rank q_lora_rank o_lora_rank swa_kv_lora_rank swa_q_lora_rank index_head_dim "
     "linear_key_head_dim linear_value_head_dim linear_head_dim mamba_d_state ssm_state_size "
-    "mamba_chunk_size chunk_size hidden_size_per_layer_input query_pre_attn_scalar",
+    "mamba_chunk_size chunk_size hidden_size_per_layer_input query_pre_attn_scalar "
+    "index_n_heads",  # with fewer, an indexer's scores have ties, which any rounding breaks anew
     8: "qk_rope_head_dim qk_nope_head_dim swa_qk_rope_head_dim swa_qk_nope_head_dim rotary_dim "
     "index_topk laurel_rank mamba_dt_rank",
     6: "sliding_window attention_chunk_size attention_window_size sliding_window_size",
@@ -42,7 +43,9 @@ _SMALL |= dict.fromkeys(
     4,
 )
 _SMALL |= {"vocab_size": VOCABULARY, "vocab_size_per_layer_input": VOCABULARY, "is_decoder": True}
+_SMALL |= {"unpadded_vocab_size": VOCABULARY}
 _SMALL |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_NEEDED = ("is_decoder", "pad_token_id", "head_dim", "num_key_value_heads")  # even if None
 _MAMBA = {"mamba_d_head": 32, "mamba_head_dim": 32}
 _SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
 # Where sizes depend on one another in a way of the family's own.
@@ -65,6 +68,8 @@ _FURTHER: dict[str, dict[str, Any]] = {
         "index_n_heads": 2,
         "layer_types": ["full_attention", "indexed_attention"] * 2,
     },
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1},
     "nemotron_h": _MAMBA,
     "deepseek_v4": {"num_key_value_heads": 1, "qk_rope_head_dim": 8},
 }
@@ -100,7 +105,7 @@ def shrunk(config: Any, **changes: Any) -> Any:
     for name, value in given.items():
         if isinstance(own := vars(config).get(name), transformers.PreTrainedConfig):
             small[name] = shrunk(own).to_dict()
-        elif name in _SMALL and (value or name in ("is_decoder", "pad_token_id")):
+        elif name in _SMALL and (value or name in _NEEDED):
             small[name] = [_SMALL[name]] * LAYERS if isinstance(value, list) else _SMALL[name]
         elif isinstance(value, list) and len(value) == layers:
             small[name] = _one_of_each(value)
@@ -117,8 +122,8 @@ def _one_of_each(per_layer: list[Any]) -> list[Any]:
     return (kinds * LAYERS)[:LAYERS]
 
 
-def tokens(seed: int = 0, length: int = 20) -> dict[str, torch.Tensor]:
+def tokens(seed: int = 0, length: int = 20, padding: int = 4) -> dict[str, torch.Tensor]:
     """Two sequences, of which the second is padded on the left."""
     ids = torch.randint(3, 100, (2, length), generator=torch.Generator().manual_seed(seed))
-    real = torch.arange(length) >= torch.tensor([[0], [4]])
+    real = torch.arange(length) >= torch.tensor([[0], [padding]])
     return {"input_ids": ids * real, "attention_mask": real.long()}

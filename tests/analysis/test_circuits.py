@@ -6,7 +6,6 @@ from torch.testing import assert_close
 
 import attnhead_ext as ah
 import models
-from attnhead_ext.capture import blocks_of
 from models import assert_near
 
 
@@ -27,50 +26,58 @@ def normalized(x, norm):
     return x / x.square().mean(-1, keepdim=True).sqrt()
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        "gpt2",
-        "bert",
-        "distilbert",
-        "vit",
-        "llama",
-        "gemma2",
-        "gemma3_text",
-        "phi3",
-        "olmo",
-        "gpt_neox",
-        "dinov2",
-        "clip",
-    ],
-)
+LLAMA = ("model.layers.1.input_layernorm", "model.layers.1.self_attn.o_proj")
+GEMMA = (*LLAMA, "model.layers.1.post_attention_layernorm.weight")
+# In layer 1: the norm that it reads through, its output projection, and any gain after that.
+PARTS = {
+    "gpt2": ("transformer.h.1.ln_1", "transformer.h.1.attn.c_proj"),
+    "bert": (
+        "bert.encoder.layer.0.output.LayerNorm",
+        "bert.encoder.layer.1.attention.output.dense",
+    ),
+    "distilbert": (
+        "distilbert.transformer.layer.0.output_layer_norm",
+        "distilbert.transformer.layer.1.attention.out_lin",
+    ),
+    "vit": ("vit.layers.1.layernorm_before", "vit.layers.1.attention.o_proj"),
+    "dinov2": (
+        "dinov2.encoder.layer.1.norm1",
+        "dinov2.encoder.layer.1.attention.o_proj",
+        "dinov2.encoder.layer.1.layer_scale1.lambda1",
+    ),
+    "clip": (
+        "text_model.encoder.layers.1.layer_norm1",
+        "text_model.encoder.layers.1.self_attn.out_proj",
+    ),
+    "gpt_neox": ("gpt_neox.layers.1.input_layernorm", "gpt_neox.layers.1.attention.dense"),
+    **dict.fromkeys(("llama", "phi3", "olmo"), LLAMA),
+    **dict.fromkeys(("gemma2", "gemma3_text"), GEMMA),
+}
+
+
+@pytest.mark.parametrize("kind", PARTS)
 @torch.no_grad()
 def test_circuits_explain_a_head_from_the_stream_before_its_norm(kind):
     model, seen = without_biases(kind), {}
     heads = ah.attach(model)
     heads.prune([f"1.{head}" for head in (0, 1, 2, 3, 5)])
-    family = blocks_of(heads._attached, "")[0].family
-    blocks = [model.get_submodule(x.removesuffix(f".{family.attention}")) for x in heads.layers]
-    norm = blocks[0 if family.first_norm else 1].get_submodule(family.norm)
+    norm, projection = map(model.get_submodule, PARTS[kind][:2])
     norm.register_forward_pre_hook(lambda _, given: seen.update(x=given[0]))
-    projection = blocks[1].get_submodule(family.out)
     projection.register_forward_hook(lambda *call: seen.update(out=call[2]))
     with heads.record("1.4") as recording:
         model(**models.inputs(model))
 
     x, out, pattern = seen["x"], seen["out"], recording.pattern("1.4")
-    if family.out_scale:
-        out = out * blocks[1].get_parameter(family.out_scale)
+    for gain in map(model.get_parameter, PARTS[kind][2:]):
+        out = out * (gain + kind.startswith("gemma"))
     x, out = normalized(x, norm), out - out.mean(-1, keepdim=True) * centres(norm)
-    if family.rotary:
+    if hasattr(model.base_model, "rotary_emb"):
         assert "rotary" in repr(heads.qk_circuit("1.4"))
         assert "rotary" in str(heads.composition("1.4", "k"))
         assert "rotary" not in str(heads.composition("1.4", "v"))
     else:
         scores = x @ heads.qk_circuit("1.4").full() @ x.mT / 8**0.5
         assert_near(ah.masked_softmax(scores, causal=heads.kinds[1] == "decoder"), pattern, 1e-3)
-    if family.out_norm:
-        out = out * (1 + blocks[1].get_submodule(family.out_norm).weight)
     assert_near(pattern @ x @ heads.ov_circuit("1.4").full(), out, 1e-3)
 
 
@@ -109,15 +116,15 @@ def test_circuits_of_an_encoder_and_a_decoder(kind, layer, of_queries, of_keys, 
         model(**models.inputs(model))
 
     (x, y), pattern = (normalized(seen[norm], norm) for norm in norms), recording.pattern(name)
+    written = seen["out"] - seen["out"].mean(-1, keepdim=True) * centres(norms[0])
     scores = x @ heads.qk_circuit(name).full() @ y.mT / (1 if kind == "t5" else 8**0.5)
     assert_near(ah.masked_softmax(scores, causal=of_keys is None), pattern, 2e-3)
-    written = seen["out"] - seen["out"].mean(-1, keepdim=True) * centres(norms[0])
     assert_near(pattern @ y @ heads.ov_circuit(name).full(), written, 1e-3)
     for site in "qk":
         earlier = range(3) if site == "k" and of_keys else range(3, layer)
         assert {int(x[0]) for x in heads.composition(name, site).top(99)} == set(earlier)
-    with pytest.raises(NotImplementedError, match="one residual stream"):
-        heads.logit_attribution(models.inputs(model), 0)
+    attribution = heads.logit_attribution(models.inputs(model), 0).nan_to_num(1)
+    assert (attribution != 0).all(1).tolist() == [False] * 3 + [True] * 6
 
 
 @pytest.mark.parametrize("kind", ["q", "k", "v"])

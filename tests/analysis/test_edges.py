@@ -22,6 +22,7 @@ each_family = pytest.mark.parametrize(
         "distilbert",
         "vit",
         "dinov2",
+        "olmo2",
     ],
 )
 
@@ -179,14 +180,6 @@ def test_inputs_from_inference_mode():
     expected = heads.logit_attribution(models.batch(), [1, 2, 3])
     with torch.inference_mode():
         assert_near(heads.logit_attribution(models.batch(), torch.tensor([1, 2, 3])), expected)
-
-
-def test_an_unknown_family():
-    pair = Pair("modernbert")
-    with pytest.raises(NotImplementedError, match="edges does not know"):
-        pair.heads.edges(pair.inputs, pair.source, metric)
-    with pytest.raises(NotImplementedError, match="logit_attribution does not know"):
-        pair.heads.logit_attribution(pair.inputs, 3)
 
 
 def test_pictures(tmp_path):

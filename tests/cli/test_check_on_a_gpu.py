@@ -140,7 +140,7 @@ def test_a_graph_that_keeps_the_lengths_of_its_capture_is_wrong(monkeypatch):
     def frozen(*inputs, kv_lengths, attention=ah.attention, **options):
         return attention(*inputs, kv_lengths=torch.tensor(kv_lengths.tolist()), **options)
 
-    case = cases.Case(cases.Job.DECODING, torch.float16, 64, cases.Options.CACHE)
+    case = cases.Case(cases.Job.DECODING, torch.float16, 64, cases.CaseOptions.CACHE)
     run = partial(replace(case, launch=launches.in_a_graph).run, torch.device("cpu"), cases.SMALL)
     with emulator.emulating(80), streams.standing_in():
         assert run()().passed

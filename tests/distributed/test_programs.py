@@ -49,6 +49,14 @@ def test_the_distributed_example():
 
 
 @pytest.mark.slow
+def test_the_heads_of_a_sharded_model():
+    models.tokenizer("distilbert/distilgpt2")
+    printed = run("examples/sharded_model.py", 2)
+    assert "Induction heads: 3.10 3.2 4.9" in printed
+    assert "over 2 examples" in printed
+
+
+@pytest.mark.slow
 def test_an_induction_head_forms(tmp_path):
     printed = run("examples/induction.py", arguments=["-o", tmp_path / "plot.png"])
     scores = re.findall(r"induction score (\S+)", printed)

@@ -12,6 +12,7 @@ import any_models
 import attnhead_ext as ah
 import models
 import stored
+import tiny_models
 from attnhead_ext.compat import _stored
 from attnhead_ext.distributed import TensorParallelShard
 
@@ -27,15 +28,17 @@ FORMAT_3 = {
     "attachment": "_backends example handles has_run_example is_detached "
     "may_run_inner_model model models sites token_use tracker",
     "backend layer": "built heads is_full_width kind kinds_by_depth kv_of_head shares_queries",
-    "cache": "_expected _pieces _tabulate layers recalls",
+    "cache": "_beside _pieces _sources _state_moved_at _tabulate layers pictures position_shifts "
+    "recalls",
     "channels": "factors scales_by_head shifts",
     "cache layer": "channels dtype is_initialized is_scattered keep_first kv_of_head padding plan "
     "reaches record_past seen sent_windows shortest table",
-    "cache plan": "heads in_int8 keep_first rotary_share whole window",
+    "cache plan": "heads in_int8 is_sliding keep_first rotary_share whole window",
     "gather": "runs",
     "interceptor": "_before _hook calls_flex layers module",
     "kept": "indices runs",
     "kept table": "layers numbers",
+    "latent layer": "_are_gaps_hidden device is_initialized keys places span values",
     "layer": "built heads is_full_width kind kinds_by_depth shares_queries",
     "other method": "interceptor name",
     "page table": "kv_heads lengths pool rows",
@@ -67,6 +70,8 @@ def everything():
         ah.attach(any_models.WithAMethod(8, 2)),
     ]
     found += [ah.attach(models.small("llama")).compress(any_models.tokens(), 1)]
+    latent = ah.attach(tiny_models.tiny("deepseek_v3"))
+    found += [latent, latent.compress(tiny_models.tokens(0, 60), 0.5).copy()]
     q = torch.randn(1, 2, 5, 4)
     found += [ah.head_stats(q, q), ah.head_stats(q, q, stats=["key_max"])]
     found += [ah.sparse_mask(lambda b, h, i, j: j <= i, 5, 5), ah.flash_attn.flash_attn_func]

@@ -1,8 +1,6 @@
-"""What every tool gives for a model, to compare one that is spread over devices with a whole one."""
+"""What every tool gives for a model, to compare one on several devices with a whole one."""
 
 import torch
-
-from models import assert_near
 
 
 def logits_of(outputs):
@@ -35,5 +33,5 @@ def results(heads, model, inputs):
 
 def assert_same_results(found, expected):
     for name, x in expected.items():
-        print("comparing", name)
-        assert_near(found[name] + 0, x + 0, 2e-4)
+        rounding = 5e-6  # an effect is a difference of two metrics, each about -5, in float32
+        assert (found[name] - x).abs().max() <= 2e-4 * x.abs().max() + rounding, name

@@ -110,6 +110,7 @@ class FunctionArguments:
         return int(first) if is_free_to_read(first) else first
 
     @cached_property
+    @torch.enable_grad()  # whoever asks first may have switched them off
     def _problem(self) -> Problem:
         problem = self._given
         problem = problem if problem.page_table is None else spec.without_pages(problem)

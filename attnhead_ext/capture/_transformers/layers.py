@@ -63,7 +63,7 @@ def find_layers(model: Any, intercepted: Container[nn.Module] = ()) -> dict[str,
         counts = (getattr(owner, name, None) for owner in owners for name in HEAD_COUNTS)
         count = next((x for x in counts if isinstance(x, int)), 0)
         layers[path] = own or BackendLayer(None, count, (*range(count),))
-        layers[path].kind, layers[path].shares_queries = _kind(path, module), True
+        layers[path].kind, layers[path].shares_queries = _kind(path, module, model), True
     return layers
 
 
@@ -95,7 +95,7 @@ def config_of(attention: nn.Module, model: Any) -> Any:
     return getattr(attention, "config", model.config)
 
 
-def _kind(path: str, attention: nn.Module) -> Kind:
+def _kind(path: str, attention: nn.Module, model: Any) -> Kind:
     def says(*names: str) -> bool:
         return any(getattr(attention, name, False) for name in names)
 
@@ -104,6 +104,9 @@ def _kind(path: str, attention: nn.Module) -> Kind:
     config = getattr(attention, "config", None)
     if (stated := getattr(config, "is_causal", None)) is not None:  # transformers hands this on
         return "decoder" if stated else "encoder"
+    is_silent = not any(hasattr(attention, x) for x in ("is_causal", "is_decoder"))
+    if is_silent and config is model.config and model.can_generate():
+        return "encoder" if config.is_encoder_decoder else "decoder"
     # CLIP's text tower says that it is causal only as it calls.
     is_clips = getattr(config, "model_type", "") == "clip_text_model"
     return "decoder" if is_clips or says("is_causal", "is_decoder") else "encoder"
