@@ -15,7 +15,7 @@ from attnhead_ext.caches._cache_plan import KeptTable
 from attnhead_ext.caches._own_layers import LatentLayer
 from attnhead_ext.caches._paged_call import NewTokens, SharedKeys
 from attnhead_ext.caches._pool import sent_to
-from attnhead_ext.capture import Generation, OwnCache, current_generation
+from attnhead_ext.capture import Generation, OwnCache, are_placeholders, current_generation
 from attnhead_ext.compat import stored, torch_internals, transformers_internals
 
 
@@ -263,7 +263,7 @@ class HeadCache(OwnCache, Cache):
         if not self.pictures or generation.ids is None:
             return options
         new = generation.ids[:, self.get_seq_length() - (generation.prompt or 0) :]
-        has_new = bool(_pictures.are_placeholders(model.config, new).any())
+        has_new = bool(are_placeholders(model.config, new).any())
         return _pictures.without_known(self.pictures, options, has_new)
 
     def reset(self) -> None:

@@ -16,6 +16,7 @@ from attnhead_ext.capture import (
     Attachment,
     Hook,
     Inputs,
+    are_placeholders,
     in_this_thread,
     most_tokens,
     name_of_cache_argument,
@@ -32,9 +33,7 @@ class Context:
         self.attached, self.decoder = attached, Decoder(attached)
         self._model = attached.models.outermost[0]
         self.ids, self.real, self._others = _tokens_of(attached, inputs)
-        self.is_picture = _pictures.are_placeholders(self._model.config, self.ids) & bool(
-            self._others
-        )
+        self.is_picture = are_placeholders(self._model.config, self.ids) & bool(self._others)
         if self._others and not self.is_picture.any():
             raise ValueError(
                 f"context has {', '.join(self._others)}, and no token that stands for a picture"

@@ -1,18 +1,10 @@
-"""The pictures in a context: which tokens stand for them, and how a cache knows them again."""
+"""How a cache knows the pictures of its context again."""
 
 import hashlib
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
-
-_PLACEHOLDERS = [f"{x}_token_{y}" for x in ("image", "video", "audio") for y in ("id", "index")]
-
-
-def are_placeholders(config: Any, ids: Tensor) -> Tensor:
-    known = (getattr(config, name, None) for name in _PLACEHOLDERS)
-    return torch.isin(ids, ids.new_tensor([x for x in known if isinstance(x, int)]))
 
 
 def fingerprints(arguments: Mapping[str, Any]) -> dict[str, str]:

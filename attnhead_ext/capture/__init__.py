@@ -27,8 +27,9 @@ from attnhead_ext.capture._layer import (
     parse_name,
 )
 from attnhead_ext.capture._layout import Kind, TokenLayout, TokenSpan
-from attnhead_ext.capture._methods import StatingMethod
+from attnhead_ext.capture._methods import StatingMethod, in_place_of_forward
 from attnhead_ext.capture._padding import require_no_doubt, shown
+from attnhead_ext.capture._reweighting import Reweighting
 from attnhead_ext.capture._runs import (
     Caller,
     Generation,
@@ -52,9 +53,11 @@ from attnhead_ext.capture._transformers.arguments import (
 )
 from attnhead_ext.capture._transformers.generation import OwnCache, current_generation
 from attnhead_ext.capture._transformers.interface import (
+    are_placeholders,
     could_be_on_hub,
     interface_of,
     name_of_cache_argument,
+    placeholder_ids,
     predicts_next_token,
 )
 from attnhead_ext.capture._transformers.layers import (
@@ -99,6 +102,7 @@ __all__ = [
     "Names",
     "OwnCache",
     "Padding",
+    "Reweighting",
     "Run",
     "Site",
     "StatingMethod",
@@ -107,6 +111,7 @@ __all__ = [
     "TokenSpan",
     "TransformersModels",
     "Visible",
+    "are_placeholders",
     "built_kv_heads",
     "by_layer",
     "checked_site",
@@ -116,6 +121,7 @@ __all__ = [
     "find_layers",
     "has_latent_keys",
     "hidden",
+    "in_place_of_forward",
     "in_this_thread",
     "interface_of",
     "is_data_parallel",
@@ -128,6 +134,7 @@ __all__ = [
     "names_of",
     "own_tokenizer",
     "parse_name",
+    "placeholder_ids",
     "predicts_next_token",
     "preserved",
     "records",

@@ -4,14 +4,16 @@ A site's values are [batch, tokens, heads, dim]. The tokens are keys for "k" and
 queries. A pattern's dim is its keys.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from attnhead_ext import autograd, spec
+from attnhead_ext.capture import _reweighting
 from attnhead_ext.capture._layout import CallArguments, TokenLayout, TokenSpan
+from attnhead_ext.capture._reweighting import Reweighting
 from attnhead_ext.capture._runs import Run
 from attnhead_ext.spec import Problem
 
@@ -28,8 +30,15 @@ class Activations(NamedTuple):
     out: Tensor
     inputs: Mapping[str, Tensor]  # those that were replaced, by site
     patterns: Mapping[int, Tensor]  # the same by head, each [batch, queries, keys]
+    reweightings: tuple[Reweighting, ...] = ()
+
+    @property
+    def has_other_weights(self) -> bool:
+        """Than those of the call's own arguments."""
+        return bool(self.inputs or self.patterns or self.reweightings)
 
     def problem(self, may_pack: bool = True) -> Problem:
+        """It has neither the replaced patterns nor the reweightings."""
         problem = self.arguments.problem(may_pack)
         if not self.inputs:
             return problem
@@ -54,7 +63,13 @@ class Activations(NamedTuple):
 
     def patterns_of(self, heads: Sequence[int]) -> Tensor:
         """[batch, heads, queries, keys]"""
-        own = autograd.chosen_pattern(self.problem(may_pack=False), heads)
+        problem = self.problem(may_pack=False)
+        if self.reweightings:
+            own = autograd.chosen_pattern(
+                _reweighting.with_dense_bias(problem, heads, self.reweightings), None
+            )
+        else:
+            own = autograd.chosen_pattern(problem, heads)
         if not self.patterns.keys() & set(heads):
             return own
         return torch.stack([self.patterns.get(x, own[:, at]) for at, x in enumerate(heads)], 1)
@@ -71,14 +86,54 @@ class Activations(NamedTuple):
 
     def with_inputs(self, inputs: Mapping[str, Tensor]) -> "Activations":
         """Attends again, with these values for all heads."""
-        out, _ = autograd.attend(self._with(self.out, inputs, {}).problem(), needs_lse=False)
-        return self._with(self._as_values(out), inputs, {})._with_patterns_applied()
+        changed = self._with(self.out, inputs, {})
+        return changed._replace(
+            out=changed._attended(changed.problem(not self.reweightings))
+        )._with_patterns_applied()
+
+    def reweighted(self, change: Reweighting) -> "Activations":
+        changes, problem = (*self.reweightings, change), self.problem(may_pack=False)
+        own = _reweighting.attend(problem, change.heads, changes).transpose(1, 2)
+        patterns = dict(self.patterns)
+        for head in patterns.keys() & set(change.heads):
+            scaled = patterns[head] * change.of_pairs([head])[:, 0]
+            total = scaled.sum(2, keepdim=True)
+            patterns[head] = (scaled / total.where(total != 0, 1)).to(self.out)
+        changed = self._replace(patterns=patterns, reweightings=changes)
+        return changed.written("out", change.heads, own)._with_patterns_applied()
+
+    def mass_on(self, marks: Tensor) -> Tensor:
+        """From bool [batch, keys, sets] to each set's weight, [batch, queries, heads, sets].
+
+        It is attention's output, where a key's value marks its sets.
+        """
+        problem = self.problem(may_pack=not self.reweightings)
+        values = marks[:, :, None].to(problem.k).expand(-1, -1, problem.k.shape[-3], -1)
+        masses = self._attended(
+            problem._replace(v=_as_input(values, problem), dropout_p=0.0, seeds=None)
+        )
+        for head, pattern in self.patterns.items():
+            masses[:, :, head] = pattern @ marks.to(pattern)
+        return masses
+
+    def problems_by_rows(self) -> Iterable[tuple[Tensor | None, Problem]]:
+        """Each holds for some queries, [batch, queries], or for all. They have the reweightings."""
+        if not self.reweightings:
+            return [(None, self.problem())]
+        return _reweighting.by_rows(self.problem(may_pack=False), self.reweightings)
+
+    def _attended(self, problem: Problem) -> Tensor:
+        if not self.reweightings:
+            return self._as_values(autograd.attend(problem, needs_lse=False)[0])
+        return self._as_values(
+            _reweighting.attend(problem, range(self.out.shape[2]), self.reweightings)
+        )
 
     def _with(
         self, out: Tensor, inputs: Mapping[str, Tensor], patterns: Mapping[int, Tensor]
     ) -> "Activations":
         inputs, patterns = {**self.inputs, **inputs}, {**self.patterns, **patterns}
-        return Activations(self.arguments, out, inputs, patterns)
+        return Activations(self.arguments, out, inputs, patterns, self.reweightings)
 
     def _with_patterns_applied(self) -> "Activations":
         if not self.patterns:
@@ -122,5 +177,7 @@ def _as_input(values: Tensor, problem: Problem) -> Tensor:
 def _with_heads(values: Tensor, heads: Sequence[int], new: Tensor) -> Tensor:
     count = values.shape[2]
     new = new.to(values).expand(*values.shape[:2], len(heads), values.shape[3])
+    if [*heads] == [*range(count)]:
+        return new.clone(memory_format=torch.contiguous_format)
     order = [count + heads.index(x) if x in heads else x for x in range(count)]
     return spec.select(torch.cat([values, new], 2), 2, order)

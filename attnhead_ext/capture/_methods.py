@@ -1,6 +1,9 @@
 """Taking the place of one method of one module. Its class, and other modules, are left alone."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, wraps
 from types import MethodType
 from typing import Any
 
@@ -65,3 +68,21 @@ class _StateWithoutMethods(ReplacedMethod):
                 del state[name]
                 state.update({} if x._before is None else {name: x._before})
         return state
+
+
+@contextmanager
+def in_place_of_forward(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """In this thread, `wrapper` takes the place of the module's `forward`, and gets that first."""
+    own, forward, thread = vars(module).get("forward"), module.forward, threading.get_ident()
+
+    @wraps(forward)
+    def chosen(*given: Any, **options: Any) -> Any:
+        call = partial(wrapper, forward) if threading.get_ident() == thread else forward
+        return call(*given, **options)
+
+    vars(module)["forward"] = chosen
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        vars(module).update({} if own is None else {"forward": own})

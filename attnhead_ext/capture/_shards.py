@@ -143,7 +143,10 @@ class GatheredArguments:
         inputs = {site: x[:, :, first : first + count] for site, x in edited.inputs.items()}
         patterns = {at - first: x for at, x in edited.patterns.items() if 0 <= at - first < count}
         out = _own_part(edited.out, self._mesh, self._own_out)
-        return Activations(self._own, out, inputs, patterns)
+        changes = (
+            x._replace(factors=x.factors[first : first + count]) for x in edited.reweightings
+        )
+        return Activations(self._own, out, inputs, patterns, tuple(changes))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._own, name)

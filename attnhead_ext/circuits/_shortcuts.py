@@ -6,10 +6,9 @@ The model's own `forward` still makes the outputs, so the metric gets what it wo
 """
 
 import copy
-import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial, wraps
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 from attnhead_ext.capture import (
     Attachment,
     Hook,
+    in_place_of_forward,
     is_sharded,
     name_of_cache_argument,
     stack_of,
@@ -64,7 +64,7 @@ class Rerunner:
     def first_run(self, *hooks: Hook | Staged) -> None:
         with ExitStack() as stack:
             for module in [*self._blocks, *self._last_parts()]:
-                stack.enter_context(_around(module, partial(self._noting, module)))
+                stack.enter_context(in_place_of_forward(module, partial(self._noting, module)))
             self.outputs = self._comparison.run(*hooks)
         outputs = self.outputs  # a skipped block would leave its hidden states or patterns out
         if not (isinstance(outputs, Mapping) and all(map(torch.is_tensor, outputs.values()))):
@@ -97,7 +97,7 @@ class Rerunner:
             arguments = arguments._replace(named=named)
         with ExitStack() as stack:
             for module, forward in self._replacements(first_layer, copies, arguments.named):
-                stack.enter_context(_around(module, forward))
+                stack.enter_context(in_place_of_forward(module, forward))
             with hidden_runs(self._attached, *hooks):
                 outputs = arguments.given_to(self._model)
         if copies == 1:
@@ -210,24 +210,6 @@ def _runs_users_code(model: nn.Module) -> bool:
         for x in (*torch_internals.forward_hooks(model), *forwards)
     }
     return not libraries <= {"attnhead_ext", "torch", "transformers", "accelerate"}
-
-
-@contextmanager
-def _around(module: nn.Module, wrapper: Forward) -> Iterator[None]:
-    """In this thread, `wrapper` takes the place of the module's `forward`, and gets that first."""
-    own, forward, thread = vars(module).get("forward"), module.forward, threading.get_ident()
-
-    @wraps(forward)
-    def chosen(*given: Any, **options: Any) -> Any:
-        call = partial(wrapper, forward) if threading.get_ident() == thread else forward
-        return call(*given, **options)
-
-    vars(module)["forward"] = chosen
-    try:
-        yield
-    finally:
-        del vars(module)["forward"]
-        vars(module).update({} if own is None else {"forward": own})
 
 
 def _are_close(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> bool:

@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -55,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
                 "--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu"
             )
         if run in (_show.show, _view.view):
-            _add_source(own, has_default=run is _view.view)
+            _add_source(own)
         elif run is _scan.scan:
             _add_text(own.add_mutually_exclusive_group(), "that the page shows")
         return own.add_argument
@@ -76,6 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     add("-o", "--output", type=Path, metavar="FILE", help="write the viewer here, as one HTML page")
 
     add = command(_view.view, "explore every head on a text or an image, in your browser")
+    add("--generate", type=int, default=0, metavar="N", help="have the model write so many tokens")
     add("--port", type=int, default=0, metavar="N", help="default: any free one")
 
     add = command(_show.show, "draw one head's pattern")
@@ -127,12 +129,8 @@ def _add_text(group: Any, role: str) -> None:
     )
 
 
-def _add_source(parser: argparse.ArgumentParser, has_default: bool) -> None:
-    group = parser.add_mutually_exclusive_group(required=not has_default)
-    _add_text(group, "that the model reads")
-    group.add_argument(
-        "--image", action=_Once, type=Path, metavar="FILE", help="for a vision model"
-    )
-    parser.add_argument(
-        "--target", action=_Once, help="an encoder-decoder's second text; default: what it writes"
-    )
+def _add_source(parser: argparse.ArgumentParser) -> None:
+    _add_text(parser.add_mutually_exclusive_group(), "that the model reads")
+    add = partial(parser.add_argument, action=_Once)
+    add("--image", type=Path, metavar="FILE", help="for a vision or a vision-language model")
+    add("--target", help="a decoder's own text, or an encoder's second sentence")

@@ -30,7 +30,7 @@ def scan(
         _session.require_tokenizer(tokenizer, name)
     heads, document = attach(model), None
     if output is not None and tokenizer is not None:
-        document = documents.of_text(heads._attached, tokenizer, shown)
+        document = documents.Reader(heads._attached, tokenizer).document(shown)
     with _session.status("scanning"):
         scores = heads.scan()
     if output is not None:

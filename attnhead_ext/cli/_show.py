@@ -11,9 +11,11 @@ from attnhead_ext.viewer import Reading, draw, title_of
 
 def show(name: str, device: str, head: str, output: Path, **source: Any) -> None:
     parse_name(head)
+    if all(source[x] is None for x in ("text", "file", "image")):
+        raise ValueError("show needs --text, --file or --image")
     _outputs.require_picture(output)
     _outputs.require_writable(name, [source["file"], source["image"]], output)
-    heads, document, _ = open_source(name, device, "show", **source)
+    heads, _, document = open_source(name, device, "show", **source)
     attached = heads._attached
     index, _ = locate(attached.layers, head)
     with _session.status("drawing"):

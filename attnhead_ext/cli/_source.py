@@ -1,17 +1,20 @@
-"""What `show` and `view` have a model read: a text, a file of text, or an image."""
+"""What `show` and `view` have a model read: a text or a file of text, an image, or both."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from attnhead_ext.capture import placeholder_ids
 from attnhead_ext.cli import _session
 from attnhead_ext.heads import attach
 from attnhead_ext.viewer import documents
 
+_QUESTION = "What is in this picture?"
+
 
 class Opened(NamedTuple):
     heads: Any
+    reader: documents.Reader
     document: documents.Document
-    tokenizer: Any  # None for an image
 
 
 def open_source(
@@ -22,28 +25,37 @@ def open_source(
     file: Path | None,
     image: Path | None,
     target: str | None,
+    generate: int = 0,
 ) -> Opened:
-    if image is not None:
+    _session.require_text(target or "")
+    if image is None or (text, file) != (None, None):
+        text = _session.text_of(text, file)
+    if image is None:
+        model, processor = _session.open_text_model(name, device, task)
+        _session.require_tokenizer(processor, name)
+        picture = None
+    else:
         if target is not None:
             raise ValueError("--target goes with a text, and not with --image")
-        return _of_image(name, device, image)
-    text = _session.text_of(text, file)
-    _session.require_text(target or "")
-    model, tokenizer = _session.open_text_model(name, device, task)
-    _session.require_tokenizer(tokenizer, name)
-    heads = attach(model)
-    return Opened(heads, documents.of_text(heads._attached, tokenizer, text, target), tokenizer)
+        model = _session.open_model(name, device)
+        picture, processor = _open_image(name, model, image)
+        if text is None and model.main_input_name == "input_ids":
+            text = _QUESTION
+    reader = documents.Reader((heads := attach(model))._attached, processor, picture, generate)
+    with _session.status("writing" if generate else "reading"):
+        return Opened(heads, reader, reader.document(text, target))
 
 
-def _of_image(name: str, device: str, file: Path) -> Opened:
-    heads = attach(model := _session.open_model(name, device))
-    from PIL import Image, ImageOps
-    from transformers import AutoImageProcessor
+def _open_image(name: str, model: Any, file: Path) -> tuple[Any, Any]:
+    """With the model's processor."""
+    from PIL import Image
+    from transformers import AutoImageProcessor, AutoProcessor
 
-    if model.main_input_name != "pixel_values":
+    is_for_images = model.main_input_name == "pixel_values"
+    if not (is_for_images or placeholder_ids(model.config)):
         raise ValueError(f"{name} reads no images; give it --text")
-    with _session.opening(f"cannot read {file}"), Image.open(file) as stored:
-        image = ImageOps.exif_transpose(stored).convert("RGB")
+    with _session.opening(f"cannot read {file}"), Image.open(file) as picture:
+        picture.load()
     with _session.opening(f"cannot load the image processor of {name}"):
-        processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    return Opened(heads, documents.of_image(heads._attached, processor, image), None)
+        kind: Any = AutoImageProcessor if is_for_images else AutoProcessor
+        return picture, kind.from_pretrained(name, trust_remote_code=False)

@@ -12,10 +12,10 @@ def view(name: str, device: str, port: int, **source: Any) -> None:
     require("hf", "flask", "waitress")
     if not 0 <= port < 1 << 16:
         raise ValueError(f"--port is {port}, and must be from 0 to 65535")
-    heads, document, tokenizer = open_source(name, device, "view", **source)
+    heads, reader, document = open_source(name, device, "view", **source)
     with _session.status("reading"):
-        scores = None if tokenizer is None else heads.scan()
-        session = ViewerState(heads._attached, document, tokenizer, scores)
+        scores = None if reader.tokenizer is None else heads.scan()
+        session = ViewerState(reader, document, scores)
     server, address = new_server(session, port)
     print(f"Open {address}\nCtrl+C stops it.", flush=True)
     server.run()

@@ -1,6 +1,6 @@
 """`attach`, `load`, and the object through which a model's heads are reached."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -84,6 +84,7 @@ class Heads:
         stats: Iterable[str] | None = None,
         targets: Tensor | None = None,
         activations: Names = (),
+        spans: Mapping[str, Positions] | None = None,
     ) -> Iterator[Recording]:
         """Records every head's statistics, and these heads' patterns, while the model runs.
 
@@ -91,8 +92,9 @@ class Heads:
             stats: as in `head_stats`.
             targets: [tokens] or [batch, tokens]: a key's position for each token, or -1.
             activations: the heads whose q, k, v and output are recorded too.
+            spans: positions by name. `recording.mass` gives each token's weight on their keys.
         """
-        recording = Recording(self._attached, patterns, stats, targets, activations)
+        recording = Recording(self._attached, patterns, stats, targets, activations, spans)
         with Session(self._attached, recording._hook, hears=is_users):
             yield recording
 
@@ -111,14 +113,28 @@ class Heads:
         """
         return probing.scan(self._attached, sequences, length, seed, start_token)
 
-    def view(self, text: str, tokenizer: Any, *, target: str | None = None) -> viewer.Page:
+    def view(
+        self,
+        text: str | None,
+        processor: Any,
+        *,
+        target: str | None = None,
+        image: Any = None,
+        generate: int = 0,
+    ) -> viewer.Page:
         """A page with every head on this text. A notebook shows it, and `save(file)` writes it.
 
         Args:
-            target: an encoder-decoder's second text. The default is what the model writes.
+            text: None only for a model that reads nothing but an image.
+            processor: the tokenizer, or with an image the model's processor.
+            target: an encoder-decoder's second text, or an encoder's second sentence.
+            image: a PIL image.
+            generate: how many tokens the model is to write after the text.
         """
-        document = viewer.documents.of_text(self._attached, tokenizer, text, target)
-        return viewer.page_to_send(self._attached, document, tokenizer, self.scan())
+        reader = viewer.documents.Reader(self._attached, processor, image, generate)
+        document = reader.document(text, target)
+        scores = None if reader.tokenizer is None else self.scan()
+        return viewer.page_to_send(self._attached, document, reader.tokenizer, scores)
 
     def ablate(
         self,
@@ -136,10 +152,45 @@ class Heads:
                 values on `source`, token by token.
             source: an input for the model, as a tensor, a tuple or a dict.
             site: "q", "k", "v", "pattern" or "out".
-            positions: a list or a slice of indices among each example's real tokens, or a boolean
-                [batch, tokens]. They are of keys for "k" and "v". The default is all.
+            positions: a list or a slice of indices among each example's real tokens, a boolean
+                [batch, tokens], "prompt" or "generated". They are of keys for "k" and "v". The
+                default is all.
         """
         return Ablation(self._attached, names, mode, source, site, positions).applied()
+
+    def edit(
+        self,
+        names: Names,
+        fn: probing.HeadFunction,
+        *,
+        site: str = "out",
+        positions: Positions | None = None,
+    ) -> AbstractContextManager[None]:
+        """Puts a function of these heads' outputs, or of another site, in its place in a block.
+
+        Args:
+            fn: `fn(x, name)` gets one head's [batch, tokens, dim], or for "pattern" its [batch,
+                queries, keys], and returns the same shape. Gradients flow to what it captures.
+            site: as in `ablate`. So are `positions`, at which the result is used.
+        """
+        return probing.edit(self._attached, names, fn, site, positions)
+
+    def reweight(
+        self,
+        names: Names,
+        factor: float | Tensor,
+        *,
+        keys: Positions,
+        queries: Positions | None = None,
+    ) -> AbstractContextManager[None]:
+        """Multiplies these heads' weights from `queries` to `keys`, and normalises each row again.
+
+        Args:
+            factor: 0 knocks that link out, and a large one steers a head to those keys. A tensor
+                has one number, or one for each name, and may require a gradient.
+            keys: as `positions` in `ablate`, and so are `queries`, whose default is all.
+        """
+        return probing.reweight(self._attached, names, factor, keys, queries)
 
     def padding(self, padding: Padding) -> AbstractContextManager[None]:
         """Says which tokens are padding, for the runs inside a `with` block.

@@ -29,6 +29,7 @@ from attnhead_ext.probing._session import (
     is_being_edited,
     observe,
 )
+from attnhead_ext.probing._steering import HeadFunction, edit, reweight
 from attnhead_ext.probing._tables import (
     HeadTable,
     Scores,
@@ -42,6 +43,7 @@ __all__ = [
     "Ablation",
     "Change",
     "Gate",
+    "HeadFunction",
     "HeadTable",
     "Intervention",
     "Loss",
@@ -53,6 +55,7 @@ __all__ = [
     "TokenChooser",
     "Use",
     "differentiating",
+    "edit",
     "example_for",
     "example_losses",
     "find_projections",
@@ -73,5 +76,6 @@ __all__ = [
     "plot_edges",
     "random_names",
     "repeated_tokens",
+    "reweight",
     "scan",
 ]

@@ -1,8 +1,6 @@
 """Replacing what some heads have at one site, while a model runs."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
@@ -21,7 +19,7 @@ from attnhead_ext.capture import (
     checked_site,
 )
 from attnhead_ext.probing._positions import Positions, TokenChooser
-from attnhead_ext.probing._session import ChosenTokens, Intervention, Session, observe
+from attnhead_ext.probing._session import ChosenTokens, Intervention, UsersBlock, observe
 
 _MODES = ("zero", "mean", "patch")
 
@@ -49,30 +47,19 @@ class Ablation:
             raise ValueError(f"mode {mode!r} needs a source: the input to take the values from")
         if mode == "zero" and source is not None:
             raise ValueError("mode 'zero' takes no source")
-        self._attached, self._chosen = attached, by_layer(attached.layers, names)
+        self._block = UsersBlock(attached, names, "ablate")
+        self._chosen = self._block.places
         self._mode, self._site = mode, checked_site(site)
         self._chooser = None if positions is None else TokenChooser(positions, site)
-        self._has_run = [False] * len(attached.layers)
         self._sources: dict[int, list[_SourceValues]] = {x: [] for x in self._chosen}  # by depth
-        self._heads = [layer.heads for layer in attached.layers]
         if source is not None:
             observe(attached, attached.interface.arguments(source), self._store_source)
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        if self._heads != [layer.heads for layer in self._attached.layers]:
-            raise RuntimeError("the model's heads have changed since this call of ablate")
+    def applied(self) -> AbstractContextManager[None]:
         intervention = Intervention(self._chosen, self._site, self._replacement, self._chooser)
-        with Session(self._attached, intervention, after_run=self._require_as_many_calls):
-            yield
-        if missed := [index for index in self._chosen if not self._has_run[index]]:
-            warnings.warn(
-                f"layers {missed} never ran in this block, so ablate did nothing to them",
-                stacklevel=3,
-            )
+        return self._block.applying(intervention, self._require_as_many_calls)
 
     def _replacement(self, call: AttentionCall, tokens: ChosenTokens) -> Tensor:
-        self._has_run[call.layer] = True
         if self._mode == "zero":
             return call.activations.out.new_zeros(())
         if call.depth >= len(self._sources[call.layer]):

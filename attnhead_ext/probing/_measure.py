@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from attnhead_ext.autograd import statistics
-from attnhead_ext.capture import AttentionCall
+from attnhead_ext.capture import AttentionCall, TokenLayout
 from attnhead_ext.spec import (
     KEY_STATISTICS,
     HeadStats,
+    Problem,
     arithmetic_dtype,
     map_stats,
     stats_by_name,
@@ -19,7 +20,34 @@ from attnhead_ext.spec import (
 
 def measure(call: AttentionCall, wanted: Sequence[str], targets: Tensor | None = None) -> HeadStats:
     """Each [batch, heads, tokens]. `targets`, [batch, queries], and argmax hold positions."""
-    problem, layout, queries = call.activations.problem(), call.layout, call.layout.queries()
+    found = None
+    for rows, problem in call.activations.problems_by_rows():
+        own = _of_problem(problem, call.layout, wanted, targets, rows)
+        found = own if found is None or rows is None else _with_rows(found, own, rows)
+    assert found is not None
+    return _with_replaced_patterns(found, call, targets) if call.activations.patterns else found
+
+
+def _with_rows(found: HeadStats, own: HeadStats, rows: Tensor) -> HeadStats:
+    """`own` holds for these queries, and its keys' statistics count only them."""
+    by_name = stats_by_name(found)
+    for name, new in stats_by_name(own).items():
+        if new is not None and (old := by_name[name]) is not None:
+            if name in KEY_STATISTICS:
+                by_name[name] = old.maximum(new) if name == "key_max" else old + new
+            else:
+                by_name[name] = new.where(rows[:, None], old)
+    return stats_from(by_name)
+
+
+def _of_problem(
+    problem: Problem,
+    layout: TokenLayout,
+    wanted: Sequence[str],
+    targets: Tensor | None,
+    rows: Tensor | None,
+) -> HeadStats:
+    queries = layout.queries()
     origin: Tensor | int = layout.first_key
     if problem.query_spans is not None and problem.key_spans is not None:
         token = torch.arange(queries.real.numel(), device=problem.q.device).view(layout.batch, -1)
@@ -32,13 +60,14 @@ def measure(call: AttentionCall, wanted: Sequence[str], targets: Tensor | None =
 
     keys = None if targets is None else per_head(targets[:, None] - origin)
     counts_keys = any(name in wanted for name in KEY_STATISTICS)
-    counted = per_head(queries.real[:, None]) if counts_keys else None
+    real = queries.real if rows is None else queries.real & rows
+    counted = per_head(real[:, None]) if counts_keys else None
     found = statistics(problem, wanted, keys, counted)
     if problem.q.ndim == 3:
         found = map_stats(lambda x: x.unflatten(1, (layout.batch, -1)).transpose(0, 1), found)
     if found.argmax is not None:
         found = found._replace(argmax=torch.where(found.argmax < 0, -1, found.argmax + origin))
-    return _with_replaced_patterns(found, call, targets) if call.activations.patterns else found
+    return found
 
 
 def _with_replaced_patterns(

@@ -1,7 +1,7 @@
 """Recording statistics, patterns and activations while a model runs."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,8 @@ from attnhead_ext.capture import (
 )
 from attnhead_ext.compat import stored
 from attnhead_ext.probing._measure import measure
+from attnhead_ext.probing._positions import Positions
+from attnhead_ext.probing._spans import SpanMeter
 from attnhead_ext.probing._tables import Scores, grid_of
 from attnhead_ext.probing._track import Step, Track
 from attnhead_ext.spec import (
@@ -34,6 +36,7 @@ from attnhead_ext.spec import (
 
 _SUMMARISED = ("entropy", "max_logit", "target_mass")
 _RECORDED_SITES = (*INPUT_SITES, "out")
+_MASS = "mass"  # kept as one more site, whose dim is the spans
 
 
 @stored
@@ -59,6 +62,8 @@ class Recording:
 
     _doubt: Tensor | bool = False  # about the padding of any call
     _has_drafts = False  # in the latest batch
+    _spans: Sequence[str] = ()
+    _misfits: Mapping[int, Mapping[str, str]] = {}  # by layer and span: why it has no mass
 
     def __init__(
         self,
@@ -67,7 +72,10 @@ class Recording:
         stats: Iterable[str] | None,
         targets: Tensor | None,
         activations: Names = (),
+        spans: Mapping[str, Positions] | None = None,
     ) -> None:
+        self._meter = None if spans is None or spans == {} else SpanMeter(spans)
+        self._spans = [*(spans or ())]
         if targets is not None:
             targets = checked_integers("targets", targets, targets).long()
             targets = targets.to(attached.interface.device)
@@ -84,12 +92,12 @@ class Recording:
         # K and V of cross-attention, which are not at the queries' positions.
         self._across: dict[tuple[int, int], dict[str, Tensor]] = {}
         self._depths: dict[int, int] = {}  # how many each layer had in its latest run
-        self._summarised = [name for name in _SUMMARISED if name in self._wanted]
+        self._summarised = [name for name in _SUMMARISED if name in self._wanted] + self._spans
         # By statistic and layer. Each thread has its own, so that none loses another's.
         self._totals: dict[tuple[str, int, Caller], Totals] = {}
 
     def summary(self, reduce: str = "mean") -> Scores:
-        """Each head's entropy, max_logit and target_mass: the "mean" or "max" of all queries."""
+        """Each head's statistics and spans' masses: the "mean" or "max" of all queries."""
         if reduce not in ("mean", "max"):
             raise ValueError(f"reduce is {reduce!r}, and must be 'mean' or 'max'")
         require_no_doubt(self._doubt)
@@ -98,6 +106,10 @@ class Recording:
         merged: dict[str, dict[int, Totals]] = {name: {} for name in self._summarised}
         for (name, index, _), totals in list(self._totals.items()):
             merged[name][index] = totals.merged(merged[name].get(index))
+        for name in (x for x in self._spans if not merged[x]):
+            for misfits in self._misfits.values():
+                if name in misfits:
+                    raise ValueError(misfits[name])
         grids = {}
         for name, layers in merged.items():
             counted = {index: x for index, x in layers.items() if x.queries.any()}
@@ -137,6 +149,19 @@ class Recording:
         across = self._across.get((index, call % self._depths[index]), {})
         return across[site][:, :, place] if site in across else track.activation(site, place)
 
+    def mass(self, name: str, span: str, *, call: int = -1) -> Tensor:
+        """[batch, tokens]: the sum of each query's weights over the keys of that span."""
+        index, place = locate(self._layers, name)
+        if span not in self._spans:
+            raise ValueError(f"there is no span {span!r}: `spans` had {[*self._spans]}")
+        track = self._track(index, call)
+        if span in self._misfits[index]:
+            raise ValueError(f"in layer {index}, {self._misfits[index][span]}")
+        return track.activation(_MASS, place)[..., self._spans.index(span)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name != "_meter"}
+
     def __repr__(self) -> str:
         return repr(self.summary()) if self._tracks else "A recording with nothing in it yet"
 
@@ -156,6 +181,11 @@ class Recording:
 
         stats = stats_from(found)
         activations = self._read(call) if index in self._activations else {}
+        if self._meter is not None:
+            activations[_MASS], misfits = self._meter(call)
+            self._misfits = {**self._misfits, index: misfits}
+            masses = zip(self._spans, activations[_MASS].permute(3, 0, 2, 1), strict=True)
+            found |= {span: x for span, x in masses if span not in misfits}
         keys = slice(layout.first_key, layout.first_key + used)
         step = Step(queries, keys, stats, patterns, activations, layout.added_keys)
         track = self._tracks.setdefault((index, call.depth), Track())
@@ -171,7 +201,8 @@ class Recording:
             counted = queries.real
             if name == "target_mass" and targets is not None:
                 counted = counted & (targets >= 0)
-            values = getattr(stats, name)
+            if (values := found.get(name)) is None:
+                continue
             counts, key = counted[:, None] & (values != -torch.inf), (name, index, call.run.caller)
             self._totals[key] = Totals(
                 values.where(counts, 0).sum((0, 2)).double(),

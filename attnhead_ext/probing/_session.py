@@ -1,5 +1,6 @@
 """A stretch of time in which hooks read a model's heads, and interventions change them."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -18,7 +19,9 @@ from attnhead_ext.capture import (
     Caller,
     Edit,
     Hook,
+    Names,
     Run,
+    by_layer,
     evaluating,
     hidden,
     interface_of,
@@ -100,6 +103,34 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self._watching.__exit__(None, None, None)
         del self._watching  # which refers back to this, and so would keep the hooks' tensors
+
+
+class UsersBlock:
+    """The heads that a user names for a `with` block."""
+
+    def __init__(self, attached: Attachment, names: Names, task: str) -> None:
+        self._attached, self._task, layers = attached, task, attached.layers
+        self.places, self.heads = by_layer(layers, names), [layer.heads for layer in layers]
+
+    @contextmanager
+    def applying(
+        self, hook: Intervention | Staged, after_run: Callable[[Run], None] = lambda _: None
+    ) -> Iterator[None]:
+        if self.heads != [layer.heads for layer in self._attached.layers]:
+            raise RuntimeError(f"the model's heads have changed since this call of {self._task}")
+        has_run, own = [False] * len(self.heads), hook.hook if isinstance(hook, Staged) else hook
+
+        def noting(call: AttentionCall) -> Edit | None:
+            has_run[call.layer] = True
+            return own(call)
+
+        with Session(self._attached, Staged(noting, hook.stage), after_run=after_run):
+            yield
+        if missed := [index for index in self.places if not has_run[index]]:
+            warnings.warn(
+                f"layers {missed} never ran in this block, so {self._task} did nothing to them",
+                stacklevel=3,
+            )
 
 
 @contextmanager

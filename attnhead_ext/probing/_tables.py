@@ -104,7 +104,7 @@ class Scores(Mapping[str, HeadTable]):
     def __init__(self, grids: Mapping[str, Grid], recipe: Mapping[str, Any]) -> None:
         self.recipe = dict(recipe)
         self._tables = {name: _table(x, name, recipe["description"]) for name, x in grids.items()}
-        vars(self).update(self._tables)
+        vars(self).update({x: table for x, table in self._tables.items() if not hasattr(self, x)})
         _warn_of_nan(list(self.values()))
 
     def to_pandas(self) -> Any:

@@ -1,6 +1,6 @@
 """Whether a pruned model computes what it should."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -30,14 +30,23 @@ def same_random_numbers(model: nn.Module) -> Iterator[None]:
 
 
 def results_of(
-    model: nn.Module, example: Arguments, watched: Collection[nn.Module] = ()
+    model: nn.Module,
+    example: Arguments,
+    watched: Collection[nn.Module] = (),
+    expected: Sequence[Tensor] = (),
 ) -> list[Tensor]:
-    """The outputs of these modules, and the model's first. Its others may be a cache."""
+    """The outputs of these modules, and the model's first. Its others may be a cache.
+
+    The model goes on with the `expected` ones, or some would amplify rounding past any tolerance.
+    """
     results: list[Tensor] = []
 
-    def note(_: nn.Module, __: object, outputs: Any) -> None:
+    def note(_: nn.Module, __: object, outputs: Any) -> Tensor | None:
         tensors = (x for x in torch_internals.leaves(outputs) if isinstance(x, Tensor))
         results.extend([x.clone() for x in tensors if x.is_floating_point()][:1])
+        other = expected[len(results) - 1] if 0 < len(results) <= len(expected) else None
+        fits = isinstance(outputs, Tensor) and other is not None and other.shape == outputs.shape
+        return other.clone() if fits and other is not None else None
 
     with ExitStack() as stack:
         for module in (*watched, model):

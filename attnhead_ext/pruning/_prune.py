@@ -64,7 +64,7 @@ def prune(attached: Attachment, names: Names) -> None:
         if not is_unread and checking.agree(run(), expected, rounds_alike=True):
             _refuse(attached, "something else reads what its projections make for these heads")
     with pruner.applying(plan):
-        if not checking.agree(run(), expected):
+        if not checking.agree(run(expected), expected):
             _refuse(attached, "its code may read a projection's weights, or no two runs are alike")
 
 

@@ -16,6 +16,7 @@ from attnhead_ext.viewer._reading import Reading
 _PREDICTIONS = 6
 _MOST_KEPT, _FEWEST_KEPT = 16, 8  # of each row's weights, in a file
 _MOST_ROWS_IN_FULL = 300_000  # of all heads, up to which that file keeps the most
+_MOST_WHOLE_WEIGHTS = 100_000_000  # in base64, half of the longest text that a browser can hold
 
 _MEANINGS = {
     "induction": "Where random text repeats, how much the head looks at the word that came next "
@@ -144,6 +145,34 @@ def largest_weights(reading: Reading) -> dict[str, dict[str, str]]:
             "rest": _levels(rest),
         }
     return found
+
+
+def whole_rows(reading: Reading) -> dict[str, Any]:
+    """For a file: the rows that chose the model's own tokens, or else the last after a picture.
+
+    A picture's weights are many and small, so the largest alone would make no map.
+    """
+    side, last = reading.sides[-1], len(reading.sides[-1].labels) - 1
+    if side.written is None and not side.boxes:
+        return {"first": last + 1, "heads": {}}
+    queries = range(last if side.written is None else side.written - 1, last + 1)
+    layers = {at: x for at, x in reading.layers.items() if x.query_side == len(reading.sides) - 1}
+    count = len(queries) * sum(x.problem.q.shape[1] * x.problem.keys for x in layers.values())
+    if count > _MOST_WHOLE_WEIGHTS:
+        raise ValueError(
+            f"a page would hold {count:,} weights for the generated tokens, and takes "
+            f"{_MOST_WHOLE_WEIGHTS:,}. Generate fewer, or use attnhead view"
+        )
+    heads = {
+        f"{index}.{head}": _bytes(
+            rows.nan_to_num(0).bfloat16().cpu().contiguous().view(torch.uint8)
+        )
+        for index, layer in layers.items()
+        for head, rows in zip(
+            reading.attached.layers[index].heads, reading.rows(layer, queries), strict=True
+        )
+    }
+    return {"first": queries.start, "heads": heads}
 
 
 def _levels(weights: Tensor) -> str:

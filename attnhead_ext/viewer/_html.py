@@ -17,9 +17,6 @@ from attnhead_ext.viewer import _content as content
 from attnhead_ext.viewer._documents import Document
 from attnhead_ext.viewer._reading import Reading
 
-# Each imports only those before it, so joined they are one script.
-_MODULES = ("elements", "sources", "state", "text", "map", "pattern", "predictions", "main")
-
 
 @stored
 class Page:
@@ -47,23 +44,33 @@ def page_to_send(
     chances = content.chances(reading, document, tokenizer)
     data = content.describe(reading, document, scores or content.scores_on_input(reading))
     data["predictions"] = content.predictions(attached.model, tokenizer, chances, chances)
-    return Page(page_with(data | {"largest": content.largest_weights(reading), "off": []}))
+    data |= {"whole": content.whole_rows(reading), "largest": content.largest_weights(reading)}
+    return Page(page_with(data | {"off": []}))
 
 
 def page_with(data: dict[str, Any]) -> str:
     folder = files(__package__).joinpath("page")
-    script = "".join(folder.joinpath(f"{name}.js").read_text(encoding="utf-8") for name in _MODULES)
-    script = re.sub(r"^(import [^;]*;\n|export )", "", script, flags=re.MULTILINE)
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    # The modules import one another by name, and the import map has each one's code as its address.
+    modules = {
+        file.name.removesuffix(
+            ".js"
+        ): f"data:text/javascript;base64,{base64.b64encode(file.read_bytes()).decode()}"
+        for file in sorted(folder.iterdir(), key=lambda x: x.name)
+        if file.name.endswith(".js")
+    }
+    # Without "<", no text can end its element. The page shows it only as textContent.
+    text = json.dumps(data).replace("<", "\\u003c")
+    nonce = hashlib.sha256(text.encode()).hexdigest()  # which that text cannot have in it
     parts = {
-        "policy": f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; "
+        "policy": f"default-src 'none'; script-src 'nonce-{nonce}'; style-src 'unsafe-inline'; "
         f"img-src data:; connect-src {_connections(data)}",
+        "nonce": nonce,
         "style": folder.joinpath("style.css").read_text(encoding="utf-8"),
-        "script": script,
-        # Without "<", no text can end its element. The page shows it only as textContent.
-        "data": json.dumps(data).replace("<", "\\u003c"),
+        "modules": json.dumps(modules),
+        "data": text,
     }
     template = folder.joinpath("index.html").read_text(encoding="utf-8")
+    template = template.replace('"/* modules */"', "/* modules */")  # quoted for the linter
     return re.sub(r"/\* (\w+) \*/", lambda match: parts[match[1]], template)
 
 

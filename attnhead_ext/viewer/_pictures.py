@@ -4,8 +4,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from attnhead_ext.viewer._documents import Side
 from attnhead_ext.viewer._reading import Reading
+from attnhead_ext.viewer._sides import Side
 
 _MOST_CELLS, _MOST_LABELS = 256, 64  # along each side
 
@@ -21,7 +21,7 @@ def draw(reading: Reading, name: str, title: str, file: Path) -> None:
         figure = Figure(figsize=(7.6, 7), dpi=120, layout="constrained")
         axes = figure.subplots()
         axes.set_title(title)
-        drawer = _draw_pattern if keys.image is None else _draw_on_image
+        drawer = _draw_pattern if keys.grid == (0, 0) else _draw_on_image
         image, meaning = drawer(axes, reading, name, queries, keys)
         figure.colorbar(image, label=meaning, shrink=0.6)
         figure.savefig(file)

@@ -11,7 +11,8 @@ from attnhead_ext import autograd, spec
 from attnhead_ext.capture import Arguments, Attachment, AttentionCall, locate, names_of, text_model
 from attnhead_ext.probing import Ablation, hidden_runs, observe
 from attnhead_ext.spec import Problem
-from attnhead_ext.viewer._documents import Document, with_leading_tokens
+from attnhead_ext.viewer._documents import Document
+from attnhead_ext.viewer._sides import with_leading_tokens
 
 _WEIGHTS_PER_STEP = 1 << 22
 
@@ -45,9 +46,21 @@ class Reading:
             raise ValueError(f"the queries and keys of head {name} are not the input's tokens")
         return self.layers[index], place
 
-    def row(self, name: str, query: int) -> Tensor:
-        """[keys]"""
-        return autograd.chosen_pattern(self._of_head(name), None, [query])[0, 0, 0]
+    def row(self, name: str, query: int, scope: str = "head") -> Tensor:
+        """[keys]: this head's, or the mean of its "layer" or of "all" with the same sides."""
+        layer, _ = self.locate(name)
+        if scope == "head":
+            return autograd.chosen_pattern(self._of_head(name), None, [query])[0, 0, 0]
+        if scope not in ("layer", "all"):
+            raise ValueError(f"there is no scope {scope!r}")
+        alike = [
+            x for x in self.layers.values() if x is layer or (scope == "all" and x[1:] == layer[1:])
+        ]
+        return torch.cat([self.rows(x, [query])[:, 0].cpu() for x in alike]).mean(0)
+
+    def rows(self, layer: StoredLayer, queries: Sequence[int]) -> Tensor:
+        """[heads, queries, keys]"""
+        return autograd.chosen_pattern(layer.problem, None, queries)[0].float()
 
     def cells(self, name: str, queries: range, keys: range, pool: int) -> Tensor:
         """Each is the weight on `pool` keys, as the mean of `pool` queries.
@@ -63,14 +76,16 @@ class Reading:
         padded = pad(sums, (0, 0, 0, -len(sums) % pool), value=torch.nan)
         return torch.unflatten(padded, 0, (-1, pool)).nanmean(1)
 
-    def between(self, query_side: int, query: int, key_side: int, key: int) -> dict[str, float]:
-        """The weight of one pair in every head that has it."""
+    def weighed(
+        self, query_side: int, query: int, key_side: int, shares: Tensor
+    ) -> dict[str, float]:
+        """In every head that has them: the sum of a query's weights, each times its key's share."""
         found: dict[str, float] = {}
         for index, layer in self.layers.items():
             if (layer.query_side, layer.key_side) == (query_side, key_side):
-                rows = autograd.chosen_pattern(layer.problem, None, [query])[0, :, 0]
+                sums = self.rows(layer, [query])[:, 0].cpu() @ shares
                 names = (f"{index}.{head}" for head in self.attached.layers[index].heads)
-                found |= dict(zip(names, rows[:, key].tolist(), strict=True))
+                found |= dict(zip(names, sums.tolist(), strict=True))
         return found
 
     def largest(self, name: str, count: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -104,8 +119,14 @@ class Reading:
 
     def _store(self, call: AttentionCall) -> None:
         """Of a layer that runs at several depths, the last."""
-        if self._only_layer not in (None, call.layer):
+        is_in_tower = bool(self.sides[0].boxes) and call.layout.kind != "decoder"
+        if self._only_layer not in (None, call.layer) or is_in_tower:
             return
+        if call.activations.patterns or call.activations.reweightings:
+            raise NotImplementedError(
+                "the viewer shows the weights that Q and K give, so it cannot run inside reweight "
+                "or a change of patterns. record(patterns=...) can"
+            )
         problem, last = call.activations.problem(may_pack=False), len(self.sides) - 1
         self.sides = [
             with_leading_tokens(x, problem.q.shape[-2]) if not x.added else x for x in self.sides

@@ -6,10 +6,11 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from attnhead_ext._extras import require
-from attnhead_ext.capture import Attachment, by_layer
+from attnhead_ext.capture import by_layer
 from attnhead_ext.probing import Scores
 from attnhead_ext.viewer import _content as content
 from attnhead_ext.viewer import _documents as documents
@@ -25,13 +26,10 @@ class ViewerState:
     """The one reading that is held. Each has a number, so a page learns when its own is gone."""
 
     def __init__(
-        self,
-        attached: Attachment,
-        document: documents.Document,
-        tokenizer: Any,
-        scores: Scores | None,
+        self, reader: documents.Reader, document: documents.Document, scores: Scores | None
     ) -> None:
-        self._attached, self._tokenizer, self._scores = attached, tokenizer, scores
+        self._reader, self._scores = reader, scores
+        self._attached, self._tokenizer = reader.attached, reader.tokenizer
         self.number, self._document = 0, document
         self.data: dict[str, Any] = {}  # what the page is told
         self._usual: tuple[str, Tensor] | None = None  # the prediction with every head on
@@ -39,13 +37,16 @@ class ViewerState:
 
     def change(self, texts: list[str] | None, off: list[str]) -> None:
         """All is checked before the present reading is given up."""
+        for given in (off, [] if texts is None else texts):
+            if not (isinstance(given, list) and all(isinstance(x, str) for x in given)):
+                raise TypeError("texts and heads must come as lists of strings")
         by_layer(self._attached.layers, off)
         document = self._document
         if texts is not None and texts != [side.text for side in document.sides]:
             if self._tokenizer is None or len(texts) != len(document.sides):
                 raise ValueError("this model does not read those texts")
             target = texts[1] if len(texts) > 1 else None
-            document = documents.of_text(self._attached, self._tokenizer, texts[0], target)
+            document = self._reader.document(texts[0], target)
         before, data = self._document, self.data
         try:
             self._read(document, off)
@@ -73,16 +74,21 @@ class ViewerState:
 
     def answer(self, question: str, given: dict[str, Any]) -> Any:
         reading = self.reading
-        if question == "between":
-            (query_side, query), (key_side, key) = given["query"], given["key"]
-            weights = reading.between(
-                query_side, self._token(query_side, query), key_side, self._token(key_side, key)
-            )
-            return {name: None if math.isnan(x) else x for name, x in weights.items()}
+        if question == "weighed":
+            (query_side, query), key_side = given["query"], given["side"]
+            shares = torch.zeros(len(reading.sides[key_side].labels))
+            for key, share in given["keys"]:
+                shares[self._token(key_side, key)] = share
+            weights = reading.weighed(query_side, self._token(query_side, query), key_side, shares)
+            return {name: x if math.isfinite(x) else None for name, x in weights.items()}
         layer, _ = reading.locate(given["head"])
         if question == "row":
             return _numbers(
-                reading.row(given["head"], self._token(layer.query_side, given["query"]))
+                reading.row(
+                    given["head"],
+                    self._token(layer.query_side, given["query"]),
+                    given.get("scope", "head"),
+                )
             )
         queries, keys = (
             range(self._token(side, first), self._token(side, end - 1) + 1)
@@ -91,18 +97,20 @@ class ViewerState:
                 (layer.key_side, given["keys"]),
             )
         )
-        if not (queries and 0 < len(keys) <= _MOST_CELLS * given["pool"]):
+        pool = given["pool"]
+        is_pool = type(pool) is int and pool <= 1 << 16
+        if not (is_pool and queries and 0 < len(keys) <= _MOST_CELLS * pool):
             raise ValueError(f"a view must have from 1 to {_MOST_CELLS} cells along a side")
-        return _numbers(reading.cells(given["head"], queries, keys, given["pool"]))
+        return _numbers(reading.cells(given["head"], queries, keys, pool))
 
     def _token(self, side: int, place: int) -> int:
-        if not (isinstance(place, int) and 0 <= place < len(self.reading.sides[side].labels)):
+        if not (type(place) is int and 0 <= place < len(self.reading.sides[side].labels)):
             raise ValueError(f"there is no token {place!r}")
         return place
 
 
 def _numbers(weights: Tensor) -> Any:
-    return weights.nan_to_num(0).double().round(decimals=5).flatten().tolist()
+    return weights.nan_to_num(0).double().round(decimals=7).flatten().tolist()
 
 
 def new_server(state: ViewerState, port: int) -> tuple[Any, str]:
@@ -145,20 +153,26 @@ def _application(state: ViewerState, key: str) -> Callable[..., Any]:
     def page() -> str:
         return page_with(state.data)
 
-    @app.post("/<any(read, row, cells, between):question>")
+    @app.post("/<any(read, row, cells, weighed):question>")
     def answer(question: str) -> Any:
-        given = request.get_json()
         try:
+            given = request.get_json()
             with lock:
+                if given["number"] != state.number:
+                    error = "the text or the heads were changed elsewhere, and are now shown so"
+                    return {"error": error, "data": state.data}, 409
                 if question == "read":
                     state.change(given["texts"], given["off"])
                     return state.data
-                if given["number"] != state.number:
-                    return {
-                        "error": "the text or the heads were changed elsewhere: reload the page"
-                    }, 409
                 return state.answer(question, given)
-        except (ValueError, TypeError, LookupError, MemoryError, NotImplementedError) as error:
+        except (
+            ValueError,
+            TypeError,
+            LookupError,
+            ArithmeticError,
+            MemoryError,
+            RuntimeError,
+        ) as error:
             return {"error": str(error)}, 400
 
     return app

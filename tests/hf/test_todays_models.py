@@ -157,5 +157,7 @@ def test_pythia_with_its_real_weights():
     inputs = dict(models.tokenizer(name)(text, return_tensors="pt"))
     source = inputs | {"input_ids": inputs["input_ids"].roll(1, 1)}
     trial = model_coverage.Trial(models.pretrained(name).float(), inputs, source)
-    for tool in model_coverage.TOOLS:
+    # Its scores are so large that float32 leaves eager attention's own patterns only three digits.
+    model_coverage.Trial(models.pretrained(name).double(), inputs, source).record()
+    for tool in (x for x in model_coverage.TOOLS if x != "record"):
         getattr(trial, tool)()

@@ -23,7 +23,7 @@ FORMAT_3 = {
     "Heads": "_state",
     "LowRank": "left note right",
     "Recording": "_across _activations _depths _doubt _has_drafts _layers _patterns "
-    "_summarised _targets _totals _tracks _wanted",
+    "_spans _summarised _targets _totals _tracks _wanted",
     "Scores": "_tables duplicate_token entropy first_token induction previous_token recipe",
     "attachment": "_backends example handles has_run_example is_detached "
     "may_run_inner_model model models sites token_use tracker",

@@ -4,6 +4,8 @@ import copy
 
 import torch
 import transformers
+from tokenizers import Tokenizer, pre_tokenizers
+from tokenizers.models import WordLevel
 
 import tiny_models
 
@@ -72,3 +74,41 @@ def inputs(kind, seed=0):
     if kind == "gemma3":
         given["token_type_ids"] = (ids == PICTURE).long()
     return given | {"pixel_values": pixels[:, None] if kind == "smolvlm" else pixels}
+
+
+def processor(kind):
+    """The family's own, with a tokenizer of plain words and its own tokens for pictures."""
+    marks = {
+        "smolvlm": ("<image>", "<fake_token_around_image>", "<global-img>"),
+        "llava": ("<image>", "<a>", "<b>"),
+        "qwen2_5_vl": ("<|image_pad|>", "<|vision_start|>", "<|video_pad|>"),
+        "gemma3": ("<image_soft_token>", "<start_of_image>", "<end_of_image>"),
+    }[kind]
+    names = ["[PAD]", "[BOS]", "[EOS]", "[UNK]", *(f"w{n}" for n in range(4, PICTURE)), *marks]
+    names += [f"x{n}" for n in range(len(names), tiny_models.VOCABULARY)]
+    words = Tokenizer(WordLevel({word: n for n, word in enumerate(names)}, "[UNK]"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    roles = dict(zip(("image_token", "boi_token", "eoi_token"), marks, strict=True))
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, unk_token="[UNK]", pad_token="[PAD]", extra_special_tokens=roles
+    )
+    square = {"height": 16, "width": 16}
+    if kind == "smolvlm":  # as the released ones: tiles, and the whole picture after them
+        images = transformers.Idefics3ImageProcessor(
+            size={"longest_edge": 48}, max_image_size={"longest_edge": 16}
+        )
+        return transformers.Idefics3Processor(images, tokenizer, image_seq_len=4)
+    if kind == "llava":  # a crop of the middle
+        images = transformers.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=square)
+        options = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+        return transformers.LlavaProcessor(images, tokenizer, patch_size=4, **options)
+    if kind == "qwen2_5_vl":  # merged patches, which the tower puts into windows
+        images = transformers.Qwen2VLImageProcessor(
+            patch_size=4, size={"shortest_edge": 64, "longest_edge": 1600}
+        )
+        return transformers.Qwen2_5_VLProcessor(
+            images, tokenizer, transformers.Qwen2VLVideoProcessor()
+        )
+    return transformers.Gemma3Processor(
+        transformers.Gemma3ImageProcessor(size=square), tokenizer, image_seq_length=4
+    )

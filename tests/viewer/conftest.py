@@ -35,11 +35,11 @@ def serve():
     """From a model's folder and what it reads, to the page's address."""
     servers = []
 
-    def start(folder, text=None, image=None, target=None):
-        heads, document, tokenizer = open_source(
-            str(folder), "cpu", "view", text, None, image, target
+    def start(folder, text=None, image=None, target=None, generate=0):
+        heads, reader, document = open_source(
+            str(folder), "cpu", "view", text, None, image, target, generate
         )
-        session = ViewerState(heads._attached, document, tokenizer, tokenizer and heads.scan())
+        session = ViewerState(reader, document, reader.tokenizer and heads.scan())
         server, address = new_server(session, 0)
         threading.Thread(target=server.run, daemon=True).start()
         servers.append(server)

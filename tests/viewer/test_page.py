@@ -4,41 +4,18 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from torch.testing import assert_close
 
 import attnhead_ext as ah
 import models
+from browsing import assert_shows, click, head, settled, shown
 from commands import MARKUP, run, saved, saved_vision
 
 TEXT = " ".join(f"w{n * n % 31}" + "\n" * (n % 50 == 49) for n in range(400))
 
 
-def settled(page):
-    page.wait_for_selector('body[aria-busy="false"]')
-    return page
-
-
-def click(page, selector, **options):
-    page.click(selector, **options)
-    settled(page)
-
-
-def head(name):
-    return f'[id="head-{name}"]'
-
-
-def shown(page, side=0):
-    spans = settled(page).locator(".text").nth(side).locator("span")
-    return torch.tensor(spans.evaluate_all("all => all.map(span => +span.dataset.weight)"))
-
-
 def eager(folder, kind, text):
     ids = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
     return models.small(kind)(ids, output_attentions=True)
-
-
-def assert_shows(found, expected, tolerance=6e-4):
-    assert_close(found, expected.detach(), rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "bert"])

@@ -47,10 +47,17 @@ def test_a_wrong_question_is_refused_and_changes_nothing(serve, tmp_path):
         ("cells", cells | {"keys": [0, 4]}, "no token 3"),
         ("cells", cells | {"pool": 0}, "cells along a side"),
         ("cells", cells | {"head": "7.0"}, "no head 7.0"),
-        ("cells", cells | {"number": 0}, "reload the page"),
-        ("read", {"texts": ["w1 " * 100_000], "off": []}, "300,000 characters"),
-        ("read", {"texts": [" "], "off": []}, "is empty"),
-        ("read", {"texts": None, "off": ["0.9"]}, "no head 0.9"),
+        ("cells", cells | {"number": 0}, "changed elsewhere"),
+        ("read", {"texts": ["w1 " * 100_000], "off": [], "number": 1}, "300,000 characters"),
+        ("read", {"texts": [" "], "off": [], "number": 1}, "is empty"),
+        ("read", {"texts": ["w3"], "off": [], "number": 0}, "changed elsewhere"),
+        ("read", {"texts": "w3", "off": {}, "number": 1}, "lists of strings"),
+        ("cells", cells | {"pool": 1.5}, "cells along a side"),
+        ("cells", cells | {"pool": 10**30}, "cells along a side"),
+        ("row", {"head": "0.0", "query": 1, "scope": 3, "number": 1}, "no scope"),
+        ("weighed", {"query": [0, 1], "side": 0, "keys": [[0, 10**400]], "number": 1}, "error"),
+        ("row", [], "error"),
+        ("read", {"texts": None, "off": ["0.9"], "number": 1}, "no head 0.9"),
     ):
         status, answer = ask(address, question, given)
         assert status in (400, 409)
@@ -65,7 +72,7 @@ def test_a_text_that_the_model_fails_on_leaves_the_page_working(serve, tmp_path)
     model.save_pretrained(folder)
     address, row = serve(folder, "w1 w2"), {"head": "0.0", "query": 1, "number": 1}
     before = ask(address, "row", row)
-    assert ask(address, "read", {"texts": ["w80"], "off": []})[0] == 400
+    assert ask(address, "read", {"texts": ["w80"], "off": [], "number": 1})[0] == 400
     assert ask(address, "row", row) == before
 
 

@@ -157,7 +157,7 @@ class _OneForward(Observer):
         return layer.at_full_width(out.transpose(dim, dim + 1), dim + 1).transpose(dim, dim + 1)
 
     def patterns(self, computed: Tensor) -> Tensor:
-        if self._latest is None or not (self._latest.inputs or self._latest.patterns):
+        if self._latest is None or not self._latest.has_other_weights:
             return computed
         return self._latest.patterns_of(range(computed.shape[1]))
 

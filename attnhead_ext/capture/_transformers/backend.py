@@ -119,7 +119,7 @@ def _edited(
     patterns: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
     edited = layer.edited(call, out, module)
-    if patterns is not None and (edited.inputs or edited.patterns):
+    if patterns is not None and edited.has_other_weights:
         patterns = edited.patterns_of(range(out.shape[2]))
     return layer.at_full_width(edited.out, 2) if layer.is_full_width else edited.out, patterns
 

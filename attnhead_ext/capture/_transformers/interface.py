@@ -12,6 +12,17 @@ from attnhead_ext.capture._inputs import Arguments, Inputs, Interface, Labelled
 from attnhead_ext.capture._transformers.layers import is_transformers_model
 
 _TOKENS, _AUDIO_SAMPLES = 8, 4000  # of a made-up example
+_PLACEHOLDERS = [f"{x}_token_{y}" for x in ("image", "video", "audio") for y in ("id", "index")]
+
+
+def placeholder_ids(config: Any) -> list[int]:
+    """The tokens that stand for a picture's features in a text, or for a sound's."""
+    known = (getattr(config, name, None) for name in _PLACEHOLDERS)
+    return sorted({x for x in known if isinstance(x, int)})
+
+
+def are_placeholders(config: Any, ids: Tensor) -> Tensor:
+    return torch.isin(ids, ids.new_tensor(placeholder_ids(config)))
 
 
 def interface_of(model: nn.Module) -> Interface:

@@ -19,13 +19,34 @@ export function shade(element, share) {
   element.style.color = share > 0.62 ? "#fff" : "";
 }
 
-// A token in a sentence. One with no label goes on with the character of the one before.
+// For pictures, which may be of any brightness: from a thin blue veil to solid yellow.
+export const heatOf = (share) => [
+  40 + 215 * Math.min(2 * share, 1),
+  40 + 200 * share ** 2,
+  150 * (1 - share),
+  70 + 130 * share,
+];
+
+// A token with no label and no name goes on with the character of the one before.
+export const isPart = (side, place) =>
+  place > 0 && side.labels[place] === "" && !(place in side.names);
+
+// A token in a sentence.
 export function quoted(side, place) {
-  const label = side.labels[place];
-  if (label === "" && place > 0)
-    return `part of ${quoted(side, place - 1).replace("part of ", "")}`;
-  return `“${(label.trim() || label.replaceAll("\n", "↵")).slice(0, 30)}”`;
+  if (isPart(side, place)) return `part of ${quoted(side, place - 1).replace("part of ", "")}`;
+  if (place in side.boxes) return "“picture”";
+  const [label, name] = [side.labels[place], side.names[place]];
+  const text = (label.trim() || label.replaceAll("\n", "↵")).slice(0, 30);
+  // The marks keep a word that runs right to left from taking the numbers around it along.
+  const own = /[\u0590-\u08ff]/.test(text) ? `\u2068${text}\u2069` : text;
+  return name ? `“${name}”${label.trim() && ` for “${own}”`}` : `“${own}”`;
 }
+
+// A file rounds its weights, and leaves out those below `least`.
+export const weightText = (weight, least, digits = 3) =>
+  weight === 0 && least > 0
+    ? `under ${(Math.ceil(least * 1000) / 1000).toFixed(3)}`
+    : weight.toFixed(digits);
 
 // Makes one element the list's chosen one, and brings it into sight.
 export function choose(list, option) {

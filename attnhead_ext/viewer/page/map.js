@@ -1,5 +1,5 @@
 // The map of all heads, and the same as a list from the highest down.
-import { ARROWS, add, byId, choose, shade } from "./elements.js";
+import { ARROWS, add, byId, choose, shade, weightText } from "elements";
 
 const digitsFor = (largest) => (largest < 0.1 ? 4 : 2);
 
@@ -51,17 +51,21 @@ export class HeadMap {
     choose(byId("map"), this.cells.get(head));
   }
 
-  // A head that has no value, or NaN, gets a question mark and the last place.
-  rank(values) {
+  // A head that has no value, or NaN, gets a question mark and the last place. `unknown` has how
+  // much a file may have left out of each.
+  rank(values, unknown = {}) {
     const value = (name) => values[name] ?? -1;
-    const names = [...this.cells.keys()].sort((a, b) => value(b) - value(a));
+    const names = [...this.cells.keys()].sort(
+      (a, b) => value(b) - value(a) || (unknown[b] ?? 0) - (unknown[a] ?? 0),
+    );
     const largest = Math.max(value(names[0]), 1e-9);
     byId("ranking").replaceChildren();
     for (const [place, name] of names.entries()) {
-      const [cell, shown] = [
-        this.cells.get(name),
-        values[name]?.toFixed(digitsFor(largest)) ?? "no value",
-      ];
+      const cell = this.cells.get(name);
+      const isPartial = value(name) > 0 && unknown[name] > 0;
+      const number =
+        value(name) < 0 ? "no value" : weightText(value(name), unknown[name], digitsFor(largest));
+      const shown = isPartial ? `at least ${number}` : number;
       shade(cell, Math.max(value(name), 0) / largest);
       cell.title = cell.ariaLabel = `${name}: ${shown}`;
       if (cell.textContent !== "×") cell.textContent = value(name) < 0 ? "?" : "";

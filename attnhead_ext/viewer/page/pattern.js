@@ -1,19 +1,22 @@
 // One head's pattern, which zooms from the whole input down to single cells.
-import { ARROWS, byId, clamp, colourOf, quoted } from "./elements.js";
+import { ARROWS, byId, clamp, colourOf, quoted, weightText } from "elements";
 
 const [MOST_CELLS, FEWEST_TOKENS] = [160, 4]; // along a side
 const [LABEL_HEIGHT, LABEL_WIDTH] = [12, 64]; // in CSS pixels
 
 export class PatternPanel {
-  constructor(change) {
-    this.change = change;
+  // `leastAt(query)` bounds the weights of that row that are not known.
+  constructor(change, leastAt) {
+    Object.assign(this, { change, leastAt });
     const canvas = byId("cells");
     byId("closer").onclick = () => this.zoomBy(0.5);
     byId("further").onclick = () => this.zoomBy(2);
     byId("whole").onclick = () => change({ zoom: null });
     canvas.onwheel = (event) => {
       event.preventDefault();
-      this.zoomBy(event.deltaY > 0 ? 1.25 : 0.8, this.pairAt(event));
+      if (Math.abs(event.deltaX) > Math.abs(event.deltaY))
+        this.moveBy([0, Math.sign(event.deltaX) * Math.ceil(Math.abs(event.deltaX) / this.scale)]);
+      else if (event.deltaY) this.zoomBy(event.deltaY > 0 ? 1.25 : 0.8, this.pairAt(event));
     };
     canvas.onkeydown = (event) => {
       const factor = { "+": 0.5, "=": 0.5, "-": 2 }[event.key];
@@ -33,7 +36,8 @@ export class PatternPanel {
     canvas.onpointerup = (event) => {
       const pair = this.drag?.hasMoved ? null : this.pairAt(event);
       this.drag = null;
-      if (pair) change({ word: [this.view.sideNumbers[0], pair[0]], direction: "from" });
+      if (pair)
+        change({ word: [this.view.sideNumbers[0], this.wordOf(pair[0])], direction: "from" });
       this.point(event);
     };
     new ResizeObserver(() => this.shown && this.draw()).observe(canvas);
@@ -81,6 +85,12 @@ export class PatternPanel {
       );
   }
 
+  // The one that this query chose, if the model wrote that.
+  wordOf(query) {
+    const { written, labels } = this.view.sides[0];
+    return query >= (written ?? Infinity) ? Math.min(query + 1, labels.length - 1) : query;
+  }
+
   // The query and the key under the pointer, or null.
   pairAt({ offsetX, offsetY }) {
     const spans = this.shown?.view.spans;
@@ -101,7 +111,8 @@ export class PatternPanel {
     const [query, key] = pair.map(
       (place, axis) => `${pool > 1 ? "around " : ""}${quoted(sides[axis], place)} (${place})`,
     );
-    byId("extent").textContent = `From ${query} to ${key}: ${weight.toFixed(3)}`;
+    byId("extent").textContent =
+      `From ${query} to ${key}: ${weightText(weight, pool === 1 ? this.leastAt(pair[0]) : 0)}`;
   }
 
   show(view, cells) {
@@ -113,6 +124,12 @@ export class PatternPanel {
         : "";
     byId("extent").textContent = `Queries ${queries} go down, and keys ${keys} across.${pooled}`;
     this.draw();
+  }
+
+  clear() {
+    this.shown = null;
+    byId("cells").width = 0;
+    byId("extent").textContent = "";
   }
 
   draw() {

@@ -1,5 +1,5 @@
 // What the model predicts, beside what it does with every head on.
-import { add, byId } from "./elements.js";
+import { add, byId } from "elements";
 
 const HINT = " A masked one needs its mask token in the text.";
 
