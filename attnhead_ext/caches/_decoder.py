@@ -64,7 +64,9 @@ class Decoder:
         return places
 
     def is_sliding(self, index: int) -> bool:
-        return bool(self._own[index].is_sliding)
+        """A configuration may also have a window left over that its family knows nothing of."""
+        config = self._attached.model.config.get_text_config()
+        return bool(self._own[index].is_sliding) and hasattr(type(config), "sliding_window")
 
     def cache(self, plans: Mapping[int, CachePlan]) -> Any:
         """It takes over the model's own layers, so this makes only one."""

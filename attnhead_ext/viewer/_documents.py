@@ -127,7 +127,8 @@ class Reader(NamedTuple):
         boxes = boxes_of_tokens(
             attached, inputs, places, image.size, lambda x: processed(x).pixel_values
         )
-        image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+        factor = _LONGEST_SIDE / max(image.size)
+        image = image.resize([max(round(factor * x), 1) for x in image.size])
         shown = torch.frombuffer(bytearray(image.tobytes()), dtype=torch.uint8).view(
             *image.size[::-1], 3
         )

@@ -47,14 +47,15 @@ def boxes_of_tokens(
     is_used = is_inside & (owners >= 0)
     if not is_used.any():
         _refuse(attached, "none of its tokens depends on the picture's pixels")
-    sides = [
-        torch.full((len(places),), torch.nan).scatter_reduce(
-            0, owners[is_used], own[is_used], how, include_self=False
-        )
-        for how in ("amin", "amax")
-        for own in (x, y)
-    ]
-    boxes = torch.stack(sides, 1).clamp(0, 1).double().round(decimals=4)
+    owners, points = owners[is_used], torch.stack([x, y], 1)[is_used].double()
+    counts = owners.bincount(minlength=len(places))[:, None]
+    middles, squares = (
+        points.new_zeros(len(places), 2).index_add(0, owners, own) / counts
+        for own in (points, points**2)
+    )
+    # The extremes have only 8 bits, and would leave seams. An even spread reaches √3 deviations.
+    reaches = (3 * (squares - middles**2).clamp(min=0)).sqrt()
+    boxes = torch.cat([middles - reaches, middles + reaches], 1).clamp(0, 1).round(decimals=4)
     # A token of padding, or one that only ends a row, has no box.
     return {at: box for at, box in zip(places.tolist(), boxes.tolist(), strict=True) if box[0] >= 0}
 

@@ -10,15 +10,17 @@ import traceback
 import warnings
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from rich.console import Console
-from rich.table import Table
 from torch import Tensor
 
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # for what the benchmarks share
 import attnhead_ext as ah
 import tiny_models
+from command_line import markdown_table
 from plain_hooks import Eager
 
 RIGHT, REFUSED, WRONG, CRASHED = VERDICTS = ("right", "refused", "wrong", "crashed")
@@ -44,6 +46,18 @@ class Trial:
         self._outs, self._patterns = self._eager.outs, self._eager.patterns
         self.uses_back_ends = bool(self._outs)
         self._generated = _generated(model, inputs) if self.uses_back_ends else torch.empty(0)
+
+    @property
+    def kind(self) -> str:
+        config, modules = self._model.config.get_text_config(), [*self._model.modules()]
+        types = {*(getattr(config, "layer_types", None) or ())}
+        signs = {
+            "with an indexer": any(getattr(x, "indexer", None) for x in modules),
+            "latent": getattr(config, "kv_lora_rank", None),
+            "hybrid": types & {"linear_attention", "conv", "hybrid", "hybrid_sliding"},
+            "with shared keys": any(getattr(x, "is_kv_shared_layer", False) for x in modules),
+        }
+        return next((kind for kind, is_so in signs.items() if is_so), "plain")
 
     @property
     def _heads(self) -> ah.Heads:
@@ -177,7 +191,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", help="model types; the default is all")
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
-    options, counts = parser.parse_args(), Counter[tuple[str, str]]()
+    options, counts = parser.parse_args(), Counter[tuple[str, str, str]]()
     warnings.simplefilter("ignore")
     for kind in options.kinds or tiny_models.kinds():
         try:
@@ -190,14 +204,16 @@ def main() -> int:
             continue
         for tool in options.tools:
             verdict, cause = outcome(getattr(trial, tool))
-            counts[tool, verdict] += 1
+            counts.update((x, tool, verdict) for x in (trial.kind, "all"))
             if verdict != RIGHT:
                 print(f"{kind}: {tool} {verdict}: {cause}", flush=True)
-    table = Table("tool", *VERDICTS)
-    for tool in options.tools:
-        table.add_row(tool, *(str(counts[tool, x]) for x in VERDICTS))
-    Console().print(table)
-    return any(verdict in (WRONG, CRASHED) for _, verdict in +counts)
+    table = markdown_table("Right", "kind", "families", *options.tools)
+    for kind in sorted({x for x, *_ in counts}, key=lambda x: (x == "all", x)):
+        families = sum(counts[kind, options.tools[0], x] for x in VERDICTS)
+        table.add_row(kind, str(families), *(str(counts[kind, x, RIGHT]) for x in options.tools))
+    faults = sum(n for (kind, _, x), n in counts.items() if kind == "all" and x in (WRONG, CRASHED))
+    Console(width=200).print(table, f"Wrong or crashed: {faults}")
+    return faults > 0
 
 
 if __name__ == "__main__":

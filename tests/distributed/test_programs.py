@@ -74,6 +74,15 @@ def test_a_long_document_is_remembered():
 
 
 @pytest.mark.slow
+def test_an_answer_is_knocked_out_and_steered():
+    models.tokenizer(models.SMOLLM2)
+    lines = dict(line.split(": ", 1) for line in run("examples/steering.py").splitlines())
+    kept = {label for label, answer in lines.items() if "violin" in answer}
+    assert kept == {"As it is", "Random heads knocked out", "Random heads steered"}
+    assert "walrus" in lines["Steered"]
+
+
+@pytest.mark.slow
 def test_the_indirect_object_circuit_is_found(tmp_path):
     models.tokenizer(models.GPT2)
     printed = run("examples/indirect_objects.py", arguments=["-o", tmp_path])
