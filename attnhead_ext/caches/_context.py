@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, pad
+from torch.nn.functional import pad
 
 from attnhead_ext.caches import _making, _pictures
 from attnhead_ext.caches._decoder import Decoder
@@ -24,7 +24,7 @@ from attnhead_ext.capture import (
 from attnhead_ext.probing import observe
 from attnhead_ext.spec import checked_integers, require_shape, require_tensor
 
-_LOGITS_PER_STEP = 1 << 23
+_LOGITS_PER_STEP = 1 << 22
 _OURS_TO_GIVE = {"position_ids", "inputs_embeds", "labels", "use_cache", "cache", "past_key_values"}
 
 
@@ -99,11 +99,14 @@ class Context:
             return None
         step = max(_LOGITS_PER_STEP // self._model.config.get_text_config().vocab_size, 1)
         states, following = hidden[0][:, :-1].flatten(0, 1), self.ids[:, 1:].flatten().long()
-        parts = [
-            cross_entropy(logits := head(x).float(), ids.to(logits.device), reduction="none")
-            for x, ids in zip(states.split(step), following.split(step), strict=True)
-        ]
-        return pad(torch.cat(parts).view(len(self.ids), -1), (1, 0)).to(self.ids.device)
+        # A small result kept from each step would split the freed logits, and the heap would grow.
+        surprise = following.new_empty(len(following), dtype=torch.float32)
+        for x, ids, own in zip(*(x.split(step) for x in (states, following, surprise)), strict=True):
+            logits = head(x).float()
+            own.copy_(logits.gather(1, ids.to(logits.device)[:, None])[:, 0].neg_())
+            own += logits.logsumexp(1).to(own.device)
+            del logits
+        return pad(surprise.view(len(self.ids), -1), (1, 0))
 
     def _takes_positions(self) -> bool:
         return "position_ids" in inspect.signature(self._model.forward).parameters

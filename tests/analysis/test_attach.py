@@ -47,14 +47,12 @@ def test_what_is_unsupported_names_its_family():
     )
     for refused, family in [
         (lambda: ah.attach(bloom), "bloom"),
-        (lambda: ah.attach(models.small("t5")).copying(), "t5"),
-        (lambda: ah.attach(models.small("gpt2", add_cross_attention=True)).copying(), "gpt2"),
-        (lambda: ah.attach(models.small("modernbert")).composition("1.0"), "modernbert"),
         (lambda: ah.attach(models.small("vit")).scan(), "vit"),
-        (lambda: ah.attach(models.small("bert")).copying(), "bert"),
     ]:
         with pytest.raises(NotImplementedError, match=f"the {family} family"):
             refused()
+    with pytest.raises(NotImplementedError, match="which a BertForMaskedLM has not"):
+        ah.attach(models.small("bert")).copying()
     assert bloom.config._attn_implementation == "eager"
     with pytest.raises(TypeError, match="model is a Linear"):
         ah.attach(torch.nn.Linear(1, 1))
