@@ -52,13 +52,13 @@ class Context:
         return _making.cache(self.attached, dtype=dtype)
 
     def arguments(self, ids: Tensor, real: Tensor, cache: Any) -> Arguments:
-        """`real` covers the cached tokens too. Padding takes no positions, as in generate."""
+        """`real` covers the cached tokens too. Positions are those that generate gives."""
         named = {"input_ids": ids, "attention_mask": real.long(), "use_cache": True}
         positions = (real.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         if self._shifts is not None:
             shifts = self._shifts.repeat_interleave(len(ids) // len(self._shifts), 0)
             named["position_ids"] = positions + shifts.to(positions)
-        elif not (self.real.all() or self._shifts_positions()) and self._takes_positions():
+        elif self._takes_positions() and not self._shifts_positions():
             named["position_ids"] = positions
         return Arguments((), named | {name_of_cache_argument(self._model): cache})
 

@@ -99,7 +99,8 @@ class Eager:
                     stack.enter_context(module.register_forward_hook(with_scale_held))
             for name in ("rsqrt", "sigmoid", "softmax"):  # norms' scales, and gates
                 stack.enter_context(mock.patch.object(torch, name, _constant(getattr(torch, name))))
-            stack.enter_context(mock.patch("torch.pow", with_root_held))
+            for name in ("torch.pow", "torch.Tensor.__pow__"):
+                stack.enter_context(mock.patch(name, with_root_held))
             stack.enter_context(mock.patch("torch.nn.functional.rms_norm", _rms_norm))
             stack.enter_context(mock.patch.dict(vars(config), final_logit_softcapping=None))
             yield

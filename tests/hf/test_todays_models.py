@@ -21,7 +21,7 @@ KINDS = {
     "olmo2": {"weights", "prune"},  # norms after attention, and across heads
     "gemma3n_text": (),  # several streams
     "opt": (),
-    "bert": (),
+    "roberta": (),  # positions that start at 2 unless they are given
     "qwen3_moe": (),
     "qwen3_5_text": (),
     "qwen3_next": (),
