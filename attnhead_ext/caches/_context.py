@@ -101,7 +101,9 @@ class Context:
         states, following = hidden[0][:, :-1].flatten(0, 1), self.ids[:, 1:].flatten().long()
         # A small result kept from each step would split the freed logits, and the heap would grow.
         surprise = following.new_empty(len(following), dtype=torch.float32)
-        for x, ids, own in zip(*(x.split(step) for x in (states, following, surprise)), strict=True):
+        for x, ids, own in zip(
+            *(x.split(step) for x in (states, following, surprise)), strict=True
+        ):
             logits = head(x).float()
             own.copy_(logits.gather(1, ids.to(logits.device)[:, None])[:, 0].neg_())
             own += logits.logsumexp(1).to(own.device)

@@ -81,8 +81,10 @@ class _HasEmbedded(Exception):
 def _owners(attached: Attachment, inputs: Mapping[str, Tensor], places: Tensor) -> Tensor:
     """For each pixel, the one among `places` that depends on it, or -1. It is found bit by bit."""
     with differentiating(attached.model):
-        pixels = inputs["pixel_values"].clone().requires_grad_()
-        rows = _embedded(attached, {**inputs, "pixel_values": pixels})[0, places]
+        # Copies, as autograd takes no tensor that was made in inference mode.
+        inputs, places = {x: y.clone() for x, y in inputs.items()}, places.clone()
+        pixels = inputs["pixel_values"].requires_grad_()
+        rows = _embedded(attached, inputs)[0, places]
         if not rows.requires_grad:
             _refuse(attached, "its tower runs without gradients")
         seeds = torch.randn(rows.shape, generator=torch.Generator().manual_seed(0)).to(rows)

@@ -161,3 +161,12 @@ def test_pythia_with_its_real_weights():
     model_coverage.Trial(models.pretrained(name).double(), inputs, source).record()
     for tool in (x for x in model_coverage.TOOLS if x != "record"):
         getattr(trial, tool)()
+
+
+@pytest.mark.parametrize("kind", ["gemma4_text", "deepseek_v3"])
+@torch.no_grad()
+def test_they_compile_whole(kind):
+    model, inputs = tiny_models.tiny(kind), tiny_models.tokens(padding=0) | {"logits_to_keep": 1}
+    expected = model(**inputs).logits
+    ah.attach(model)
+    assert_near(torch.compile(model, backend="eager", fullgraph=True)(**inputs).logits, expected)

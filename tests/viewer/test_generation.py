@@ -93,6 +93,18 @@ def test_tokens_land_on_their_pixels(kind, centre):
     assert left == pytest.approx(1 / 6 if kind == "llava" else 0, abs=0.04)
 
 
+@pytest.mark.parametrize("mode", ["1", "L", "LA", "P", "CMYK", "I;16", "F"])
+def test_any_mode_of_picture_even_in_inference_mode(mode):
+    heads, processor = ah.attach(picture_models.model("llava")), picture_models.processor("llava")
+    pixels = numpy.asarray(with_a_square((0.4, 0.4)))[..., 0] // 255 * 255
+    plain = Image.fromarray(pixels)
+    expected = documents.Reader(heads._attached, processor, plain.convert("RGB")).document("w5")
+    with torch.inference_mode():
+        found = documents.Reader(heads._attached, processor, plain.convert(mode)).document("w5")
+    assert torch.equal(found.inputs["pixel_values"], expected.inputs["pixel_values"])
+    assert found.sides[0].boxes == expected.sides[0].boxes
+
+
 def test_tokens_that_mix_the_whole_picture_are_refused():
     heads = ah.attach(model := picture_models.model("llava"))
     model.model.multi_modal_projector.register_forward_hook(lambda _, __, x: x + x.mean(1, True))

@@ -53,6 +53,9 @@ class Mask(Tensor):
         if func == Tensor.shape.__get__:  # type: ignore[attr-defined]
             with torch_internals.without_subclass_handlers():
                 return args[0].shape
+        if func == Tensor.__getitem__ and isinstance(args[0], Mask):  # nor can any trace this one's
+            rows = _last_rows(*args)
+            return _built(args[0])[args[1]] if rows is None else rows
         name, kwargs = func.__name__, kwargs or {}
         if name == "__get__" and func.__self__.__name__ in ("T", "mT", "data"):
             return func(_built(args[0]))
@@ -66,8 +69,6 @@ class Mask(Tensor):
                     like = func(mask.new_empty(()), *args[1:], **kwargs)
                     if like.is_floating_point():
                         return standing_for(mask.visible, mask.dense, mask.shape, like)
-            if name == "__getitem__" and (rows := _last_rows(mask, args[1])) is not None:
-                return rows
         if name == "cat" and (extended := _with_added_keys(*args, **kwargs)) is not None:
             return extended
         args, kwargs = torch_internals.map_only(Mask, _built, (args, kwargs))

@@ -48,10 +48,8 @@ def _parameters(forward: Any) -> list[str]:
 def hand_on(attention: Any, given: tuple[Any, ...], options: dict[str, Any]) -> Any:
     if OPTION in options or transformers_internals.backend_of(attention.config) != BACKEND:
         return None
-    named, untold = (
-        dict(zip(_parameters(type(attention).forward), given, strict=False)) | options,
-        Untold(),
-    )
+    names = _parameters(type(attention).forward) if given else []
+    named, untold = dict(zip(names, given, strict=False)) | options, Untold()
     if (offsets := named.get("cu_seqlens")) is not None:
         untold.windows, named["cu_seqlens"] = offsets, torch.stack([offsets[0], offsets[-1]])
     counts = named.get("attention_mask")
