@@ -194,7 +194,7 @@ def test_only_a_pattern_is_quadratic(site):
         ({"positions": slice(20, 30)}, "none of the input's tokens"),
         ({"positions": slice(None, None, -1)}, "count upwards"),
         ({"positions": [1.5]}, "has a float"),
-        ({"positions": "last"}, "has a str"),
+        ({"positions": "last"}, "is the text 'last'"),
         ({"positions": torch.ones(14, dtype=torch.bool)}, r"boolean \[batch, tokens\]"),
         ({"positions": torch.ones(3, 5, dtype=torch.bool)}, "3 sequences of 14 tokens"),
         ({"mode": "mean"}, "'mean' needs a source"),
