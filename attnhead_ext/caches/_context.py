@@ -73,6 +73,7 @@ class Context:
         with nullcontext() if self._embedded is None else self._before_decoder(with_pictures):
             observe(self.attached, self.arguments(self.ids[:, tokens], real, cache), hook)
 
+    @torch.no_grad()
     def read_into(self, cache: Any) -> Tensor | None:
         """Returns how much each token surprised the model, or None if it predicts no tokens."""
         hidden: list[Tensor] = []
