@@ -32,7 +32,10 @@ void with_arithmetic(const Tensor& tensor, Action action) {
 template <bool MayPair, typename Action>
 void with_operands(const Problem& p, Action action) {
   if constexpr (MayPair) {
-    if (p.q.dtype == DType::kBFloat16) return action(float{}, std::true_type{});
+    // Pairs flush a product below 2^-126 to zero before it is scaled, which a huge scale would
+    // show.
+    const bool loses_nothing = -0x1p64 < p.scale && p.scale < 0x1p64;
+    if (p.q.dtype == DType::kBFloat16 && loses_nothing) return action(float{}, std::true_type{});
   }
   with_arithmetic(p.q, [&](auto a) { action(a, std::false_type{}); });
 }
