@@ -65,7 +65,7 @@ def caches_of(model: Any, ids: Tensor, has_curves: bool) -> Iterator[tuple[Cut, 
     """As `compress` makes them. The keys are scored once for all."""
     heads = ah.attach(model)
     scored = score(Context(heads._attached, ids))
-    yield (FULL, None), scored.full
+    yield (FULL, None), scored.cut([1.0])  # with no spare room, which would flatter the others
     yield (DEFAULT, None), measured_cut(scored, None, None)
     if not has_curves:
         yield (OURS, 0.25), scored.cut([0.25])
