@@ -147,6 +147,10 @@ class HeadCache(OwnCache, Cache):
     def _with_keys(self, index: int) -> Any:
         return self._beside.get(index, self.layers[index])
 
+    def _answering_for(self, index: int) -> Any:
+        """A layer with no keys has no length, so the first that has keys gives it."""
+        return self._with_keys(index if index in self.sources else self.sources[0])
+
     def __copy__(self) -> "HeadCache":
         return self.copy()
 
@@ -206,8 +210,7 @@ class HeadCache(OwnCache, Cache):
         return super().get_conv_state(layer_idx, *others, **options)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        index = layer_idx if layer_idx in self.sources else self.sources[0]
-        return int(self._with_keys(index).get_seq_length())
+        return int(self._answering_for(layer_idx).get_seq_length())
 
     def get_max_length(self, layer_idx: int | None = None) -> int:
         return -1
@@ -236,8 +239,7 @@ class HeadCache(OwnCache, Cache):
 
     @torch_internals.not_compiled
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        index = layer_idx if layer_idx in self.sources else self.sources[0]
-        length, first = self._with_keys(index).get_mask_sizes(query_length)
+        length, first = self._answering_for(layer_idx).get_mask_sizes(query_length)
         return length, first
 
     def require_continued_by(self, generation: Generation) -> None:

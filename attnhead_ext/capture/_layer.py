@@ -13,7 +13,7 @@ from attnhead_ext import spec
 from attnhead_ext.autograd import Checkpoints, enclosing_checkpoints
 from attnhead_ext.capture._call import Activations
 from attnhead_ext.capture._layout import CallArguments, Kind
-from attnhead_ext.capture._shards import GatheredArguments, meshes_of
+from attnhead_ext.capture._shards import GatheredArguments, is_dtensor, meshes_of
 from attnhead_ext.compat import stored
 
 # An edit keeps no state: checkpointing applies it again, maybe after its session has closed.
@@ -89,7 +89,7 @@ class Layer:
         self, arguments: CallArguments, out: Any, owner: nn.Module
     ) -> GatheredArguments | None:
         """None if this rank has them all."""
-        if hasattr(out, "device_mesh"):
+        if is_dtensor(out):
             return GatheredArguments(arguments, out, out.device_mesh)
         if len(self.heads) == out.shape[2]:
             return None

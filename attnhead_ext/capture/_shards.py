@@ -25,13 +25,13 @@ def _has_ranks() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def _is_dtensor(x: object) -> bool:
+def is_dtensor(x: object) -> bool:
     return hasattr(x, "device_mesh")
 
 
 def is_sharded(model: nn.Module) -> bool:
     """By FSDP, which leaves some weights whole between runs, or by tensor parallelism."""
-    return _has_ranks() and (is_fully_sharded(model) or any(map(_is_dtensor, model.parameters())))
+    return _has_ranks() and (is_fully_sharded(model) or any(map(is_dtensor, model.parameters())))
 
 
 def is_fully_sharded(model: nn.Module) -> bool:
@@ -61,7 +61,7 @@ class DataParallelRanks:
             for module in model.modules():
                 getattr(module, "reshard", lambda: None)()
             # Tensor parallelism adds a dimension to the meshes of the weights that it splits.
-            meshes = (x.device_mesh for x in model.parameters() if _is_dtensor(x))  # type: ignore[attr-defined]
+            meshes = (x.device_mesh for x in model.parameters() if is_dtensor(x))  # type: ignore[attr-defined]
             self._groups = min(meshes, key=lambda x: x.ndim).get_all_groups()
         elif (wrapper := _wrapper_of(model)) is not None:
             self._groups = [wrapper.process_group]
@@ -93,7 +93,7 @@ class DataParallelRanks:
 
 def meshes_of(module: nn.Module) -> Iterator[Any]:
     """As it runs: the lines of ranks over which its weights are still split."""
-    weights: list[Any] = [x for x in module.parameters() if _is_dtensor(x)] if _has_ranks() else []
+    weights: list[Any] = [x for x in module.parameters() if is_dtensor(x)] if _has_ranks() else []
     for weight in weights:
         if weight.device_mesh.ndim == 1 and not weight.placements[0].is_replicate():
             yield weight.device_mesh
@@ -111,7 +111,7 @@ def differs_between_ranks(x: Tensor, mesh: Any) -> bool:
 def _gathered(x: Any, mesh: Any, dim: int) -> Tensor:
     from torch.distributed.tensor import DTensor, Shard
 
-    if not _is_dtensor(x):
+    if not is_dtensor(x):
         x = DTensor.from_local(x.contiguous(), mesh, [Shard(dim)])
     return x.full_tensor()  # type: ignore[no-any-return]
 
@@ -121,7 +121,7 @@ def _own_part(x: Tensor, mesh: Any, like: Any) -> Tensor:
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
     whole = DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim)
-    if _is_dtensor(like):
+    if is_dtensor(like):
         return whole.redistribute(placements=like.placements)
     return whole.redistribute(placements=[Shard(2)]).to_local()
 
@@ -139,7 +139,7 @@ class GatheredArguments:
 
     def own_part(self, edited: Activations) -> Activations:
         count = self._own_out.shape[2]
-        first = 0 if _is_dtensor(self._own_out) else self._mesh.get_local_rank() * count
+        first = 0 if is_dtensor(self._own_out) else self._mesh.get_local_rank() * count
         inputs = {site: x[:, :, first : first + count] for site, x in edited.inputs.items()}
         patterns = {at - first: x for at, x in edited.patterns.items() if 0 <= at - first < count}
         out = _own_part(edited.out, self._mesh, self._own_out)
@@ -153,16 +153,16 @@ class GatheredArguments:
 
     def _problem(self, may_pack: bool = True) -> Problem:
         problem = self._own.problem(may_pack)
-        if not _is_dtensor(problem.q):  # ranks may share a KV head
+        if not is_dtensor(problem.q):  # ranks may share a KV head
             group = problem.q.shape[-3] // problem.k.shape[-3]
             k, v = (x.repeat_interleave(group, -3) for x in (problem.k, problem.v))
             problem = problem._replace(k=k, v=v)
             problem = problem._replace(mask=problem.dense_mask(), mask_cells=None, mask_bits=None)
 
         def whole(x: Tensor | None, dim: int | None) -> Tensor | None:
-            if _is_dtensor(x):
+            if is_dtensor(x):
                 return _gathered(x, self._mesh, 0)
-            if x is None or dim is None or _is_dtensor(problem.q):
+            if x is None or dim is None or is_dtensor(problem.q):
                 return x
             has_heads = dim < x.ndim and x.shape[dim] == problem.q.shape[-3]
             return _gathered(x, self._mesh, dim) if has_heads else x

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnhead_ext.capture import AttentionCall
 from attnhead_ext.probing._positions import Positions, TokenChooser
-from attnhead_ext.spec import HeadStats
+from attnhead_ext.spec import HeadStats, arithmetic_dtype
 
 # These name statistics, and the columns of a summary's DataFrame.
 _TAKEN = (*HeadStats._fields, "key_max", "layer", "head", "kind")
@@ -34,5 +34,5 @@ class SpanMeter:
                 marks.append(real.new_zeros(len(real), call.layout.key_count))
                 misfits[name] = str(error)
         masses = call.activations.mass_on(torch.stack(marks, 2))
-        masses = masses.to(torch.promote_types(masses.dtype, torch.float32))
+        masses = masses.to(arithmetic_dtype(masses.dtype))
         return masses.where(real[..., None, None], torch.nan), misfits

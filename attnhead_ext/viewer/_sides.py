@@ -91,7 +91,8 @@ def tokenized(
 
 def decoded(tokenizer: Any, ids: list[int], before: Sequence[int] = ()) -> Side:
     """For tokens that nobody typed. The first may have a space because of those `before`."""
-    labels = tokenizer.convert_ids_to_tokens(ids)
+    tokens = tokenizer.convert_ids_to_tokens(ids)
+    labels = list(tokens)
     special = {at for at, x in tokenizer.added_tokens_decoder.items() if x.special}
     added = [at for at, x in enumerate(ids) if x in special]
     if tokenizer.is_fast:
@@ -105,8 +106,7 @@ def decoded(tokenizer: Any, ids: list[int], before: Sequence[int] = ()) -> Side:
             labels[at], first = "", at if first is None else first
             if (text := stream.step(tokenizer.backend_tokenizer, ids[at])) is not None:
                 labels[first], first = text, None
-    names = tokenizer.convert_ids_to_tokens(ids)
-    return Side(labels, added, names={at: x for at, x in enumerate(names) if x == _WORD_START})
+    return Side(labels, added, names={at: x for at, x in enumerate(tokens) if x == _WORD_START})
 
 
 def with_written(side: Side, written: Side, is_cut: bool) -> Side:

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from attnhead_ext.capture._layer import Layer
 from attnhead_ext.capture._layout import Kind
 from attnhead_ext.capture._runs import in_this_thread
-from attnhead_ext.capture._shards import differs_between_ranks, meshes_of
+from attnhead_ext.capture._shards import differs_between_ranks, is_dtensor, meshes_of
 from attnhead_ext.capture._torch.arguments import FunctionArguments, hides_later_keys
 from attnhead_ext.capture._torch.redirection import OnOurKernels, uncompiled
 from attnhead_ext.compat import stored, torch_internals
@@ -163,7 +163,7 @@ class _Tracer(TorchFunctionMode, Observer):
         """Split weights may still give every rank all heads, and then all have the same q."""
         with_weights = (x for x in reversed(self._running) if any(True for _ in x.parameters()))
         mesh = next(meshes_of(next(with_weights, self._running[-1])), None)
-        is_local = mesh is not None and not hasattr(q, "device_mesh")
+        is_local = mesh is not None and not is_dtensor(q)
         return mesh if is_local and differs_between_ranks(q, mesh) else None
 
     def _kind(self, problem: Problem, keys: AboutKeys, q: int, k: int) -> Kind:
